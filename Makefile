@@ -22,8 +22,9 @@ benchmarks: | $(UV)
 	$(SYNC) --group benchmarks
 	$(BIN)/python -m benchmarks
 
+# Without bytecode, every process that a test starts would compile torch.
 development: | $(UV)
-	$(SYNC)
+	$(SYNC) --compile-bytecode
 
 # The review page is tested in Chromium: the system's, else Debian's for root, else Playwright's.
 browser: development

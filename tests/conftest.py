@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import CLASSES, write_class_directories
 
-pytest.register_assert_rewrite("review_support")
+pytest.register_assert_rewrite("support.review")
 
 settings.register_profile(
     "quick",

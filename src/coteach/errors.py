@@ -1,7 +1,8 @@
 """The errors that a user is meant to read, and the formatting of their messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _use_flag_names = False
 
@@ -30,10 +31,15 @@ class EncodingError(CoteachError):
     """A file is not text in the expected encoding."""
 
 
-def use_flag_names() -> None:
-    """Make this process's messages name command-line flags, not Python parameters."""
+@contextmanager
+def use_flag_names() -> Iterator[None]:
+    """During the block, messages from every thread name command-line flags, not parameters."""
     global _use_flag_names
-    _use_flag_names = True
+    previous, _use_flag_names = _use_flag_names, True
+    try:
+        yield
+    finally:
+        _use_flag_names = previous
 
 
 def format_parameter(name: str, value: object = None) -> str:

@@ -3,16 +3,14 @@
 import atexit
 import contextlib
 import gc
-import logging
 import os
 import sys
 
 import typer
 
 from coteach.cli.commands import app
-from coteach.cli.output import StderrHandler, escape_control_characters
+from coteach.cli.output import escape_control_characters, log_to_stderr
 from coteach.errors import CoteachError, use_flag_names
-from coteach.progress import logger
 
 
 def main() -> None:
@@ -20,14 +18,17 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "8")
     gc.set_threshold(200_000)  # Imports and long lists of rows make many objects, and no garbage.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    use_flag_names()
-    logger.addHandler(StderrHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
     exit_status: list[int] = []
     atexit.register(_skip_finalisation, exit_status)  # Registered first, so it runs last.
+    exit_status.append(run_command(sys.argv[1:]))
+    sys.exit(exit_status[0])
+
+
+def run_command(arguments: list[str]) -> int:
+    """Run one command in this process, and return its exit status."""
     try:
-        status = app(prog_name="coteach", standalone_mode=False)
+        with use_flag_names(), log_to_stderr():
+            status = app(arguments, prog_name="coteach", standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:  # as with `coteach predict … | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -46,8 +47,7 @@ def main() -> None:
         status = _print_error(error.format_message(), 2) if error.format_message() else 2
     if status == 130:
         print("Interrupted. Repeat the command to resume.", file=sys.stderr)
-    exit_status.append(status or 0)
-    sys.exit(status or 0)
+    return status or 0
 
 
 def _skip_finalisation(exit_status: list[int]) -> None:

@@ -3,10 +3,12 @@
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from coteach.errors import format_names
+from coteach.progress import logger
 
 if TYPE_CHECKING:
     from coteach.api.inspect import Inspection
@@ -20,6 +22,21 @@ class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A progress bar replaces `sys.stderr` while it is shown, so it is looked up each time.
         print(escape_control_characters(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def log_to_stderr() -> Iterator[None]:
+    """During the block, print the package's log messages from level INFO, and only here."""
+    handler, level, propagate = StderrHandler(), logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
 
 
 def escape_control_characters(text: str) -> str:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import have_same_weights, make_network, save_image
-from test_conformance import train_with_interruptions
+from support.training import train_with_interruptions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 

@@ -8,8 +8,8 @@ import tarfile
 import zipfile
 
 import pytest
-from archiving import encode_png, make_class_files, make_samples, read_tree, write_archive
 from support import CLASSES, read_rows
+from support.archiving import encode_png, make_class_files, make_samples, read_tree, write_archive
 
 import coteach
 from coteach.config import limits

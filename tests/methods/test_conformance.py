@@ -6,41 +6,15 @@ import numpy as np
 import pytest
 import torch
 from support import have_same_weights
+from support.training import train_with_interruptions
 
 import coteach
 from coteach.methods import METHODS
-from coteach.training import loop, store
 
 pytestmark = pytest.mark.parametrize("method", METHODS)
 
 FROZEN = {"audit": False, "epochs": 8}
 FINETUNE = {"epochs": 8}
-
-
-def interrupt_after(monkeypatch, save_count):
-    real, count = store.Store.save_checkpoint, iter(range(save_count - 1))
-
-    def save_then_stop(*arguments):
-        real(*arguments)
-        if next(count, None) is None:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(loop, "MAX_CHECKPOINT_TIME_SHARE", float("inf"))
-    monkeypatch.setattr(store.Store, "save_checkpoint", save_then_stop)
-
-
-def train_with_interruptions(photos, out, settings, monkeypatch, save_count):
-    """Train, interrupted again and again."""
-    for attempt in range(50):
-        with monkeypatch.context() as patches:
-            interrupt_after(patches, save_count)
-            try:
-                run = coteach.train(photos, out, **settings)
-            except KeyboardInterrupt:
-                continue
-        assert attempt > 0
-        return run
-    raise AssertionError("it never finished")
 
 
 @pytest.fixture(scope="module")

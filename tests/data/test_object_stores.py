@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import review_support
-from archiving import encode_png, make_class_files, make_samples, read_tree, write_archive
 from PIL import Image
-from s3_server import S3Server
 from support import CLASSES, read_rows, run_cli
-from test_finetuning import run_torchrun
+from support import review as review_support
+from support.archiving import encode_png, make_class_files, make_samples, read_tree, write_archive
+from support.s3_server import S3Server
+from support.training import run_torchrun
 
 import coteach
 from coteach.data.listing import ReadOptions

@@ -12,9 +12,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fuzzing import TARGETS
 from hypothesis import given
-from support import COTEACH, format_flags, have_same_weights, run_cli, save_image, wait_until
+from support import (
+    COTEACH,
+    format_flags,
+    have_same_weights,
+    run_cli,
+    run_cli_process,
+    save_image,
+    wait_until,
+)
+from support.fuzzing import TARGETS
 
 import coteach
 from coteach.storage import directory as run_directory
@@ -77,7 +85,9 @@ def test_a_full_disk_loses_nothing(photos, tiny, finished_run, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
 
     command = ["train", photos, "--out", tmp_path / "run", *format_flags(tiny)]
-    assert "File too large" in run_cli(*command, ok=False, preexec_fn=limit_file_size).stderr
+    assert (
+        "File too large" in run_cli_process(*command, ok=False, preexec_fn=limit_file_size).stderr
+    )
     assert not (tmp_path / "run/run.json").exists()
     run_cli(*command)
     assert have_same_weights(tmp_path / "run", finished_run)

@@ -25,7 +25,7 @@ from coteach.storage.record import parse_record
 from coteach.training import checkpoints
 from coteach.training.sampling import derive_seed
 
-FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 INTERRUPTED = json.loads((FORMAT_1 / "interrupted.json").read_text())
 
 

@@ -17,12 +17,12 @@ from support import (
     write_class_directories,
     write_table,
 )
-from test_tables import write_hugging_face_table
+from support.tables import write_hugging_face_table
 
 import coteach
 from coteach.review.session import Session
 
-FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 @pytest.fixture

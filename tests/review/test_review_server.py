@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from review_support import FINCH, NAMES, WREN, read_decisions
 from support import make_blobs, read_rows, wait_until, write_table
+from support.review import FINCH, NAMES, WREN, read_decisions
 
 import coteach
 from coteach.review.classes import build_rename_choice
@@ -25,7 +25,7 @@ from coteach.review.queues import Query
 from coteach.review.screens import build_screen
 from coteach.review.session import Session
 
-pytest_plugins = ["review_support"]
+pytest_plugins = ["support.review"]
 
 
 def open_session(directory):
@@ -222,7 +222,7 @@ def test_examples_are_typical_and_not_merely_reviewed(review_run, tiny, tmp_path
 
 
 def test_a_run_without_embeddings_is_reviewed(tmp_path):
-    fixture = Path(__file__).parent / "fixtures/format-1/frozen"
+    fixture = Path(__file__).parents[1] / "fixtures/format-1/frozen"
     session = open_session(shutil.copytree(fixture, tmp_path / "run"))
     (first,) = list_rows(session, queue="all")
     session.save_decisions([(first, 0)])

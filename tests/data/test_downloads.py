@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 from PIL import Image
 from support import make_image, run_cli, save_image, write_table
-from test_tables import write_hugging_face_table
+from support.tables import write_hugging_face_table
 
 import coteach
 from coteach.data.listing import ReadOptions

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from archiving import read_tree
 from support import save_image, write_table
+from support.archiving import read_tree
 
 import coteach
 from coteach import files

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from review_support import (
+from support.review import (
     CAFE,
     FINCH,
     HEBREW,
@@ -25,7 +25,7 @@ from review_support import (
 import coteach
 from coteach.report.summary import format_noise_interval
 
-pytest_plugins = ["review_support"]
+pytest_plugins = ["support.review"]
 
 
 def click_button(page, row_text, name):

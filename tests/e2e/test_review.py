@@ -5,7 +5,8 @@ import signal
 import subprocess
 
 from playwright.sync_api import expect
-from review_support import (
+from support import write_class_directories
+from support.review import (
     NAMES,
     VIEWPORTS,
     assert_accessible,
@@ -17,11 +18,10 @@ from review_support import (
     wait_until_idle,
     wait_until_seen,
 )
-from support import write_class_directories
 
 import coteach
 
-pytest_plugins = ["review_support"]
+pytest_plugins = ["support.review"]
 
 
 def get_name(page):

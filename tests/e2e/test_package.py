@@ -15,7 +15,7 @@ from coteach import Settings
 from coteach.methods import METHODS
 
 UV = [sys.executable, "-m", "uv"]
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -8,10 +8,10 @@ import urllib.request
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
-from support import COTEACH, make_image, read_rows, save_image, write_class_directories
 
 import coteach
 from coteach.data.safe_csv import unescape_formula
+from support import COTEACH, make_image, read_rows, save_image, write_class_directories
 
 NAMES = ["<script>alert(1)<b>", "=1+1", "plain"]
 PREFIX = "Animalia, Chordata, Aves, Passeriformes, "

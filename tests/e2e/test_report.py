@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 from pypdf import PdfReader
 from support import COTEACH, make_blobs, save_image, write_class_directories, write_table
-from test_boxes import write_scenes
+from support.boxes import write_scenes
 
 import coteach
 from coteach.report.page import render_report
@@ -280,7 +280,7 @@ def test_a_spot_check_reaches_the_report_and_the_next_runs(page, runs, tiny, tmp
 
 
 def test_updating_an_earlier_releases_report_changes_only_the_spot_check(page, tmp_path):
-    fixture = Path(__file__).parent / "fixtures/format-1/frozen"
+    fixture = Path(__file__).parents[1] / "fixtures/format-1/frozen"
     run = coteach.load(shutil.copytree(fixture, tmp_path / "run"))
     report, original = run.directory / "report.html", "<h1>Label report</h1>\n<p>Findings</p>"
     report.write_text(original)

@@ -1,10 +1,12 @@
 """Small real image files, and the command as users run it."""
 
 import csv
+import io
 import os
 import subprocess
 import sys
 import time
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +56,19 @@ def read_rows(path):
         return list(csv.DictReader(file))
 
 
-def run_cli(*arguments, ok=True, **options):
+def run_cli(*arguments, ok=True, cwd="."):
+    """Run a command in this process. An exception that would print a traceback propagates."""
+    from coteach.cli import run_command
+
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with chdir(cwd), redirect_stdout(stdout), redirect_stderr(stderr):
+        status = run_command(list(map(str, arguments)))
+    assert (status == 0) == ok, stderr.getvalue()
+    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
+
+
+def run_cli_process(*arguments, ok=True, **options):
+    """Run a command in a new process: for signals, resource limits, imports and the environment."""
     result = subprocess.run(
         [*COTEACH, *map(str, arguments)], capture_output=True, text=True, **options
     )

@@ -3,11 +3,11 @@
 import shutil
 
 import pytest
-from review_support import VIEWPORTS, read_decisions
 from selenium.webdriver import ActionChains, Firefox, FirefoxOptions, FirefoxService, Keys
 from support import wait_until
+from support.review import VIEWPORTS, read_decisions
 
-pytest_plugins = ["review_support"]
+pytest_plugins = ["support.review"]
 FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
 DRIVER = shutil.which("geckodriver")
 

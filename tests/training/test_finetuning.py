@@ -8,29 +8,15 @@ import pytest
 import safetensors.torch
 import torch
 from support import format_flags, have_same_weights, read_rows, write_class_directories
+from support.training import run_torchrun
 
 import coteach
 from coteach.methods import METHODS
 from coteach.training.sampling import sample_balanced_subset, shuffle_into_batches
 
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node=2",
-    "--local-addr=127.0.0.1",
-]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-
 
 def load_weights(run, name="model.safetensors"):
     return safetensors.torch.load_file(run / name)
-
-
-def run_torchrun(*arguments):
-    done = subprocess.run([*TORCHRUN, *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 @pytest.fixture(autouse=True)

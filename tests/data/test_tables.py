@@ -1,10 +1,8 @@
 import csv
 import io
-import json
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -20,6 +18,7 @@ from support import (
     save_image,
     write_table,
 )
+from support.tables import write_hugging_face_table
 
 import coteach
 from coteach.data.corrections import format_corrections_csv, open_corrections, parse_corrections
@@ -146,25 +145,6 @@ def test_ids_as_labels_are_caught_before_any_features(tmp_path):
     )
     with pytest.raises(coteach.CoteachError, match="look like unique ids"):
         coteach.train(table, tmp_path / "run", backbone="never loaded")
-
-
-def write_hugging_face_table(path, count=45):
-    def make_cell(number):
-        buffer = io.BytesIO()
-        make_image(number % 3, number).save(buffer, "PNG")
-        return {"bytes": buffer.getvalue(), "path": f"{number // 2}.png" if number > 1 else None}
-
-    labels = [-1, 2] + [number % 3 for number in range(2, count)]
-    metadata = {"info": {"features": {"label": {"names": CLASSES, "_type": "ClassLabel"}}}}
-    table = pa.table(
-        {"image": [make_cell(n) for n in range(count)], "label": labels, "extra": range(count)}
-    )
-    pq.write_table(
-        table.replace_schema_metadata({"huggingface": json.dumps(metadata)}),
-        path,
-        row_group_size=7,
-    )
-    return path
 
 
 def test_embedded_images_through_every_command(tmp_path, tiny, finetune):

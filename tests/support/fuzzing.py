@@ -17,7 +17,7 @@ from coteach.data.corrections import parse_corrections as parse_table
 from coteach.report.summary import format_review_summary, format_summary
 from coteach.storage.record import parse_record
 
-RECORD = (Path(__file__).parent / "fixtures/format-1/frozen/run.json").read_bytes()
+RECORD = (Path(__file__).parents[1] / "fixtures/format-1/frozen/run.json").read_bytes()
 SPECIAL_BYTES = st.sampled_from(
     [
         b'"',

@@ -20,6 +20,7 @@ from support import (
     have_same_weights,
     read_rows,
     run_cli,
+    run_cli_process,
     save_image,
     write_class_directories,
     write_table,
@@ -52,7 +53,9 @@ def test_the_whole_job(photos, planted, clean_photos, tiny, finished_run, tmp_pa
     )
 
     elsewhere = os.environ | {"COTEACH_CACHE": str(tmp_path / "empty")}
-    result = json.loads(run_cli("evaluate", run, clean_photos, "--json", env=elsewhere).stdout)
+    result = json.loads(
+        run_cli_process("evaluate", run, clean_photos, "--json", env=elsewhere).stdout
+    )
     assert (result["accuracy"], result["balanced_accuracy"], result["count"]) == (1, 1, 30)
     assert result["per_class"]["red"] == {"count": 10, "accuracy": 1, "precision": 1}
 
@@ -119,7 +122,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, tmp_path
         "HF_HUB_CACHE": str(tmp_path / "hub"),
         "COTEACH_CACHE": str(tmp_path / "cache"),
     }
-    done = run_cli(*arguments.split(), ok=False, cwd=tmp_path, env=offline)
+    done = run_cli_process(*arguments.split(), ok=False, cwd=tmp_path, env=offline)
     assert done.stderr.count("error:") == 1 and message in done.stderr.splitlines()[-1]
     assert not done.stdout and not (tmp_path / "runs").exists()
 
@@ -133,7 +136,9 @@ def test_too_many_rows_are_refused_under_a_cap_on_memory_and_processor_time(tmp_
 
     assert (
         "limit of 5,000,000"
-        in run_cli("inspect", tmp_path / "t.csv", ok=False, preexec_fn=limit_resources).stderr
+        in run_cli_process(
+            "inspect", tmp_path / "t.csv", ok=False, preexec_fn=limit_resources
+        ).stderr
     )
 
 
@@ -365,7 +370,7 @@ def test_injected_noise_reaches_the_held_out_labels_unless_they_are_kept_clean(
 def test_results_are_utf8_whatever_the_locale(run, photos, tmp_path):
     shutil.copy(photos / "red/0-1.png", tmp_path / "猫.png")
     windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    assert "猫.png,red" in run_cli("predict", run, tmp_path / "猫.png", env=windows).stdout
+    assert "猫.png,red" in run_cli_process("predict", run, tmp_path / "猫.png", env=windows).stdout
 
 
 def test_easy_data_gets_confident_predictions(run, clean_photos):
