@@ -1,5 +1,8 @@
 """The two backbones of the paper that timm does not have. Both train from scratch."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from torch import nn
 from torchvision import models
 
@@ -19,3 +22,20 @@ def build_cifar_resnet18() -> tuple[nn.Module, int]:
     network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
     network.maxpool = network.fc = nn.Identity()
     return network, 512
+
+
+@dataclass(frozen=True)
+class PaperBackbone:
+    build: Callable[[], tuple[nn.Module, int]]  # the network and the width of its output
+    size: int
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    ends_in_dropout: bool = False
+
+
+PAPER_BACKBONES = {
+    "paper-vgg19": PaperBackbone(build_vgg19, 64, ends_in_dropout=True),
+    "paper-resnet18": PaperBackbone(
+        build_cifar_resnet18, 32, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262)
+    ),
+}
