@@ -57,7 +57,7 @@ def prepare_scoring(data: Column) -> Callable[[bool], str]:
     def score_features(is_adapted: bool) -> str:
         judge, gain = auditor, ""
         if is_adapted:
-            adapted = adaptation.adapt_blocks(module, tokens, labels, auditor, "cpu", "auto")
+            adapted = adaptation.adapt_blocks(module, tokens, labels, auditor, backbone.runtime)
             judge = LabelAuditor().fit(np.hstack([frozen, adapted.held_out]), labels)
             gain = f" ({measure_gain(frozen, adapted.held_out, labels, auditor.groups_):.1f})"
         accuracy = np.mean((judge.held_out_predicted_ == labels)[~is_wrong])

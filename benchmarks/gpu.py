@@ -25,12 +25,13 @@ from benchmarks.common import COTEACH, Stopwatch, print_table, time_peer, time_p
 from benchmarks.gpu_checks import CHECKS, Workload, force_streaming
 from benchmarks.gpu_data import CLASS_COUNT, write_photos, write_random_weights, write_table
 from coteach.config.loading import load_settings
+from coteach.config.runtime import resolve_runtime
 from coteach.config.settings import DINOV2_SMALL, QUALITIES
 from coteach.features.extraction import extract_features
 from coteach.features.frozen import load_frozen_backbone
 from coteach.methods.two_stage import PlainEnsemble
 from coteach.models.backbones import load_backbone
-from coteach.models.hardware import choose_device
+from coteach.models.hardware import get_torch_device
 from coteach.training.fit import fit_networks
 from coteach.training.modes import FineTuneMode
 from coteach.training.store import Store
@@ -60,7 +61,9 @@ def time_recipe(workload: Workload, recipe: str, count: int, use_compile: bool =
     short = {"epochs": 3, "warmup_steps": 0, "learning_rate": 1e-4}
     settings = load_settings(recipe, pretrained=False, compile=use_compile, **short)
     settings = replace(settings, balanced_subset=None)
-    mode = FineTuneMode(workload.list_sources(count), settings)
+    mode = FineTuneMode(
+        workload.list_sources(count), settings, resolve_runtime(settings.device, settings.precision)
+    )
     with tempfile.TemporaryDirectory() as directory:
         result = fit_networks(
             mode, workload.create_labels(count), settings, Store(Path(directory)), NestedStage1
@@ -172,7 +175,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=50_000)
     parser.add_argument("--device", default="cuda", help="cpu tests the script itself")
     arguments = parser.parse_args()
-    device, failures = choose_device(arguments.device), []
+    device, failures = get_torch_device(resolve_runtime(arguments.device)), []
 
     def run_parts(parts: list, workload: Workload) -> Iterator[list[object]]:
         for part in parts:

@@ -18,6 +18,7 @@ import torch
 
 import coteach
 from benchmarks.gpu_data import CLASS_COUNT, write_random_weights, write_table
+from coteach.config.runtime import resolve_runtime
 from coteach.data.images import Preprocessing
 from coteach.data.sources import Source
 from coteach.features.extraction import extract_features
@@ -103,7 +104,7 @@ def check_k_star(workload: Workload) -> Iterator[Comparison]:
 
 def check_features(workload: Workload) -> Iterator[Comparison]:
     def compute_features(device: str, precision: str) -> np.ndarray:
-        backbone = load_frozen_backbone(workload.weights, 196, precision=precision, device=device)
+        backbone = load_frozen_backbone(workload.weights, 196, resolve_runtime(device, precision))
         return extract_features(workload.list_sources(32), backbone).values.astype(float)
 
     with patch("coteach.features.conversion.GraphRequest.convert_in_background"):
@@ -127,7 +128,9 @@ def train_weights(
     workload: Workload, device: str, store: Store | None = None, **overrides: Any
 ) -> torch.Tensor:
     settings = coteach.Settings(device=device, **FINETUNE | overrides)
-    mode = FineTuneMode(workload.list_sources(ROW_COUNT), settings)
+    mode = FineTuneMode(
+        workload.list_sources(ROW_COUNT), settings, resolve_runtime(device, settings.precision)
+    )
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         result = fit_networks(mode, workload.create_labels(ROW_COUNT), settings, store or Store())
     return flatten_weights(result.model.state_dict())

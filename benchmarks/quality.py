@@ -10,6 +10,7 @@ from benchmarks import peer
 from benchmarks.common import CLEAN, Stopwatch, parse_column, print_table
 from benchmarks.on_features import load_arrays, run_trial
 from benchmarks.scoring import average_scores
+from coteach.config.runtime import resolve_runtime
 from coteach.config.settings import QUALITIES
 from coteach.features.extraction import extract_features
 from coteach.features.frozen import load_frozen_backbone
@@ -21,7 +22,7 @@ TIMED_IMAGES, SCORED = 200, 6000
 def measure_rows() -> Iterator[list[object]]:
     photos = parse_column("clothing:clean").read("test").train.sources[:TIMED_IMAGES]
     for quality, (name, size) in QUALITIES.items():
-        backbone = load_frozen_backbone(name, size, None, "auto")
+        backbone = load_frozen_backbone(name, size)
         engine = OnnxEngine(backbone.get_graph(), len(photos))
         with Stopwatch() as watch:
             list(run_inference(engine, backbone.preprocessing, photos, quality))
@@ -58,7 +59,7 @@ def measure_approximations() -> Iterator[list[object]]:
         )
         cells = []
         for pixels, precision in ((224, "float32"), (size, "auto")):
-            backbone = load_frozen_backbone(name, pixels, None, precision)
+            backbone = load_frozen_backbone(name, pixels, resolve_runtime(precision=precision))
             features = extract_features(sources, backbone).values
             features = peer.normalise_features(features, features.mean(0, dtype=np.float32))
             folds = StratifiedKFold(5, shuffle=True, random_state=0)

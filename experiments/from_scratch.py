@@ -18,6 +18,7 @@ from torch import Tensor
 from benchmarks.common import RESULTS, parse_column, print_table
 from coteach import Settings
 from coteach.config.loading import load_settings
+from coteach.config.runtime import resolve_runtime
 from coteach.data.noise import inject_noise
 from coteach.data.sources import read_bytes, unpack_embedded
 from coteach.methods import METHODS
@@ -48,7 +49,9 @@ class Experiment:
         rows = np.arange(len(given))
         self.labels = Labels(10, given, given[:0], rows, rows < 0, None, clean)
         self.sources = unpack_embedded(dataset.train.sources[:row_count], directory / "images")
-        self.mode = FineTuneMode(self.sources, settings)
+        self.mode = FineTuneMode(
+            self.sources, settings, resolve_runtime(settings.device, settings.precision)
+        )
         test_sources = data.read("test").train.sources[:row_count]
         pixels = np.stack([self.mode.preprocessing(read_bytes(source)) for source in test_sources])
         self.test_pixels = torch.from_numpy(pixels).to(self.mode.device).split(TEST_BATCH_SIZE)

@@ -21,6 +21,12 @@ def count_cores() -> int:
     return max(1, int(joblib.cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def count_compute_threads() -> int:
+    """`count_cores`, or the user's `OMP_NUM_THREADS`. torchrun sets that to 1 on its own."""
+    requested = "" if "LOCAL_WORLD_SIZE" in os.environ else os.environ.get("OMP_NUM_THREADS", "")
+    return int(requested) if requested.isdecimal() and int(requested) else count_cores()
+
+
 @contextmanager
 def import_in_background(*modules: str) -> Iterator[None]:
     """Import `modules` on another thread during the block, which must not import them itself."""

@@ -13,6 +13,7 @@ from support import make_blobs, read_rows
 import coteach
 from coteach.auditing.selection import measure_gain
 from coteach.config import settings
+from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.data.sources import Source
 from coteach.features import cache
@@ -120,7 +121,9 @@ def test_memorised_labels_do_not_reach_their_own_features(backbone, monkeypatch)
     tokens = random.normal(size=(80, module.token_width)).astype(np.float16)[groups]
     labels, features = random.integers(2, size=80)[groups], make_blobs(240, width=64)[0]
     auditor = coteach.LabelAuditor().fit(features, labels, groups)
-    weights, held_out = adaptation.adapt_blocks(module, tokens, labels, auditor, "cpu", "float32")
+    weights, held_out = adaptation.adapt_blocks(
+        module, tokens, labels, auditor, Runtime("cpu", "float32")
+    )
     module.width = module.token_width
     both = AdaptedFeatures(module, weights)(torch.from_numpy(tokens).float()).detach().numpy()
     assert measure_gain(features, held_out, labels, groups) < 2

@@ -122,11 +122,11 @@ def test_a_batch_is_judged_through_the_reference_runs_cascade(run, tmp_path):
     assert {row["image"] for row in ranked[:3]} == misfiled
 
 
-def test_no_large_backbone_runs_where_the_small_one_suffices(tmp_path, monkeypatch, caplog):
+def test_no_large_backbone_runs_where_the_small_one_suffices(tmp_path, caplog):
     write_images(tmp_path / "data", range(TRAINING_COUNT), hard_every=0)
-    monkeypatch.setitem(settings.CASCADE_BACKBONES, "default", ("absent.safetensors",))
+    caplog.set_level("INFO", "coteach")
     assert coteach.audit(tmp_path / "data", tmp_path / "run").record.cascade is None
-    assert "absent" not in caplog.text
+    assert "Looking for" in caplog.text and "uncertain images" not in caplog.text
 
 
 def test_a_run_goes_on_without_a_backbone_that_is_useless_or_missing(

@@ -5,29 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
 from coteach.api.run import Run
-from coteach.auditing.index import FeatureIndex
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings
-from coteach.config.settings import QUALITIES, Settings
-from coteach.data.images import Preprocessing
+from coteach.config.runtime import resolve_runtime
 from coteach.data.listing import ReadOptions
-from coteach.errors import CoteachError, format_names, format_parameter
+from coteach.errors import CoteachError, format_parameter
 from coteach.files import expand_path
-from coteach.pipeline.audit import audit_labels
+from coteach.pipeline.analyse import analyse_arrays, analyse_images
 from coteach.pipeline.decisions import Corrections
-from coteach.pipeline.diagnose import diagnose_data
-from coteach.pipeline.duplicates import find_duplicates
-from coteach.pipeline.embed import Embedding, FeatureSet, embed_images, embed_with_extractor
-from coteach.pipeline.given_arrays import GivenArray, read_array
-from coteach.pipeline.prepare import PreparedData, prepare_data
-from coteach.pipeline.publish import build_record, publish_run
+from coteach.pipeline.given_arrays import read_array
+from coteach.pipeline.prepare import prepare_data
+from coteach.pipeline.publish import publish_run
 from coteach.pipeline.read import Data, read_data
 from coteach.pipeline.reference import ReferenceRun
-from coteach.pipeline.scoring import score_splits
-from coteach.storage import schema
+from coteach.pipeline.results import collect_results
 from coteach.storage.directory import check_outside_data, get_default_directory, lock_run_directory
 from coteach.storage.identity import build_identity
 
@@ -54,6 +46,12 @@ def audit(
         corrections: Reviewed labels: a dict, or a table or frame with `image` and `label`.
         overwrite: Replace a finished run in `out`, keeping its corrections.
         **overrides: The fields of `coteach.Settings` that concern reading and features.
+
+    Returns:
+        The finished run, which has findings and no model.
+
+    Raises:
+        CoteachError: If the data, an array or a setting is invalid, or if `out` is in use.
     """
     settings, out = load_settings(**overrides), expand_path(out) if out else None
     if not settings.audit or settings.noise or settings.finetune:
@@ -89,67 +87,12 @@ def audit(
     with lock_run_directory(
         out, get_default_directory(listing.path), identity, overwrite
     ) as directory:
-        _write_audit(directory, prepared, settings, reference, given)
+        if given:
+            analysis = analyse_arrays(prepared, settings, given, reference)
+        else:
+            runtime = resolve_runtime(settings.device, settings.precision)
+            analysis = analyse_images(prepared, settings, runtime, reference)
+        publish_run(directory, collect_results(analysis, settings))
     run = Run(directory)
     run.update_report()  # An earlier spot check carries over.
     return run
-
-
-def _write_audit(
-    directory: Path,
-    prepared: PreparedData,
-    settings: Settings,
-    reference: ReferenceRun | None,
-    given: dict[str, GivenArray],
-) -> None:
-    features: FeatureSet | None
-    probabilities: dict[str, np.ndarray] = {}
-    if given:
-        features, probabilities = _align_arrays(prepared, given, reference)
-    elif reference:
-        extractor = reference.load_extractor(settings.device, prepared.value_ranges)
-        prepared, features = embed_with_extractor(prepared, settings, extractor)
-    else:
-        prepared, features = embed_images(prepared, settings)
-        features.save_extractor(directory / schema.RESULTS)
-    dataset, index = prepared.dataset, features.index if features else None
-    if reference:
-        auditor = reference.auditor
-    else:
-        auditor = audit_labels(dataset, index, settings.seed, probabilities.get("train"))
-        auditor.rename_classes(dataset.classes).save(directory / schema.RESULTS / schema.AUDITOR)
-    by_split = score_splits(dataset, auditor, features, probabilities, is_fitted=not reference)
-    if not by_split:
-        raise CoteachError(
-            "no label is a class of the reference run: this data has "
-            f"{format_names(dataset.unseen)}, and that run {format_names(dataset.classes)}"
-        )
-    duplicates = find_duplicates(dataset, features)
-    if reference:
-        duplicates = duplicates.add_known_images(reference.find_known_images(dataset, by_split))
-    source = features.describe_source() if isinstance(features, Embedding) else None
-    reference_path = str(reference.directory) if reference else None
-    diagnosis = diagnose_data(dataset, auditor, by_split, duplicates, source, reference_path)
-    size, short_edge = (
-        (source.size, source.short_edge) if source else (QUALITIES["default"][1], None)
-    )
-    preprocessing = Preprocessing(size, short_edge, prepared.value_ranges)
-    record = build_record(prepared, dataset, settings, preprocessing, diagnosis, source)
-    publish_run(directory, record, prepared, dataset, duplicates, diagnosis)
-
-
-def _align_arrays(
-    prepared: PreparedData, given: dict[str, GivenArray], reference: ReferenceRun | None
-) -> tuple[FeatureSet | None, dict[str, np.ndarray]]:
-    listing, dataset, features, probabilities = prepared.listing, prepared.dataset, None, {}
-    if array := given.get("features"):
-        by_split = dataset.divide_by_split(values := array.align_rows(listing, dataset))
-        features = FeatureSet(
-            by_split, FeatureIndex.build(values if reference else by_split["train"])
-        )
-    if array := given.get("probabilities"):
-        array = array.align_classes(
-            dataset.classes, () if listing.is_ordered else listing.class_order
-        )
-        probabilities = dataset.divide_by_split(array.align_rows(listing, dataset))
-    return features, probabilities

@@ -37,9 +37,19 @@ def compare(
     """Train every combination of the values in `vary`, once for each seed. Repeat it to resume.
 
     Args:
+        data: As for `train`.
+        vary: The values to compare, by setting.
+        seeds: How many seeds each combination is trained with.
         test: Labelled data to score on. By default the test split, or else a fifth of `data`.
         search: Values tried in each cell on the first seed; the best on validation data is kept.
         out: The directory for the table, the plot and each finished result.
+        settings, recipe, config, **overrides: The settings of every run, as for `train`.
+
+    Returns:
+        The result of each run, and their means by combination.
+
+    Raises:
+        CoteachError: If the data or a setting is invalid, or if no test image is labelled.
     """
     if seeds < 1 or not vary or not all(vary.values()):
         raise CoteachError("compare needs at least one seed, and at least one value to vary")
@@ -50,8 +60,8 @@ def compare(
     # An invalid last cell must fail before the first one trains.
     methods = [get_method(replace(base, **values).method) for values in combinations]
 
-    runner, cells = GridRunner(data, test, expand_path(out)), []
-    with distributed.join_process_group(base.device):
+    def run_grid() -> Comparison:
+        runner, cells = GridRunner(data, test, expand_path(out)), []
         for values, method in zip(combinations, methods, strict=True):
             first = replace(base, **values)
             best = max(
@@ -64,8 +74,10 @@ def compare(
             cells.append(Cell(values, best, runs))
             logger.info(f"{values}: {cells[-1].compute_statistics('accuracy')[0]:.1%}")
         comparison = Comparison(cells, runner.scored_on)
-        distributed.run_on_rank_zero(lambda: comparison.write(expand_path(out)))
-    return comparison
+        comparison.write(expand_path(out))
+        return comparison
+
+    return distributed.run_coordinator(run_grid, base.device)
 
 
 def _expand_grid(grid: Grid) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """`coteach.train`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -8,16 +9,17 @@ from coteach import distributed
 from coteach.api.run import Run
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings
+from coteach.config.runtime import resolve_runtime
 from coteach.config.settings import Settings
 from coteach.data.listing import ReadOptions
 from coteach.files import expand_path
-from coteach.parallel import import_in_background
-from coteach.pipeline.audit import audit_labels
+from coteach.pipeline.analyse import Analysis, analyse_images
 from coteach.pipeline.decisions import Corrections
-from coteach.pipeline.embed import embed_images
-from coteach.pipeline.prepare import PreparedData, prepare_data
+from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.read import Data, read_data
+from coteach.pipeline.weights import resolve_fine_tuned_weights
 from coteach.progress import logger
+from coteach.storage.migrations.checkpoints import migrate_inputs
 
 
 def train(
@@ -45,46 +47,50 @@ def train(
         stage1: An earlier run whose stage 1 to start from.
         overwrite: Replace a finished run in `out`, keeping its corrections.
         **overrides: Any field of `coteach.Settings`.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        CoteachError: If the data or a setting is invalid, if `out` is in use, or if a backbone's
+            weights cannot be had.
     """
     start_time = time.monotonic()
     settings = load_settings(recipe, config, settings, **overrides)
     out, stage1 = (expand_path(path) if path else None for path in (out, stage1))
-    with distributed.join_process_group(settings.device):
-        listing = read_data(data, ReadOptions.from_settings(settings, distributed.map_on_ranks))
+
+    def run_stages() -> Path:
+        options = ReadOptions.from_settings(settings, distributed.map_on_ranks)
+        listing = distributed.call_on_all_ranks(read_data, data, options)
         prepared = prepare_data(listing, settings, corrections, out)
-        run = Run(_run_stages(prepared, settings, out, stage1, overwrite, start_time))
-        distributed.run_on_rank_zero(run.update_report)  # An earlier spot check carries over.
-        return run
+        # These import torch, which invalid input should not wait for.
+        from coteach.pipeline.convert import prepare_template
+        from coteach.pipeline.fit import create_store, fit_model, needs_features
+        from coteach.pipeline.model_results import collect_model_results
+        from coteach.pipeline.save import save_run
+        from coteach.pipeline.workspace import open_workspace
 
+        runtime = resolve_runtime(settings.device, settings.precision)
+        with open_workspace(prepared.listing, settings, out, stage1, overwrite) as workspace:
+            dataset, feature_settings = migrate_inputs(
+                workspace.format_version,
+                prepared.dataset,
+                settings,
+                prepared.listing,
+                prepared.unreadable,
+            )
+            logger.info(f"Reading {dataset.used:,} images in {len(dataset.classes):,} classes.")
+            resolve_fine_tuned_weights(settings)
+            template = prepare_template(settings)
+            analysis = Analysis(replace(prepared, dataset=dataset), settings.seed)
+            if needs_features(settings):
+                analysis = analyse_images(analysis.prepared, feature_settings, runtime)
+            analysis = analysis.reseed(settings)
+            store = workspace.attach_store(create_store(workspace.directory, analysis, settings))
+            trained = fit_model(analysis, settings, runtime, store)
+            results = collect_model_results(analysis, settings, trained)
+            save_run(workspace.directory, results, trained, template, start_time)
+        Run(workspace.directory).update_report()  # An earlier spot check carries over.
+        return workspace.directory
 
-def _run_stages(
-    prepared: PreparedData,
-    settings: Settings,
-    out: Path | None,
-    stage1: Path | None,
-    overwrite: bool,
-    start_time: float,
-) -> Path:
-    # These import torch, which invalid input should not wait for.
-    from coteach.pipeline.convert import prepare_template
-    from coteach.pipeline.fit import create_store, fit_model, needs_audit, needs_features
-    from coteach.pipeline.save import RunResults, save_run
-    from coteach.pipeline.workspace import open_workspace
-
-    with open_workspace(prepared.listing, settings, out, stage1, overwrite) as workspace:
-        if not workspace.has_sorted_rows:
-            prepared = prepared.restore_row_order(settings)
-        class_count = len(prepared.dataset.classes)
-        logger.info(f"Reading {prepared.dataset.used:,} images in {class_count:,} classes.")
-        template, embedding, auditor = prepare_template(settings), None, None
-        if needs_features(settings):
-            prepared, embedding = embed_images(prepared, workspace.adapt_settings(settings))
-        prepared = prepared.inject_noise(settings)
-        if embedding and needs_audit(settings):
-            with import_in_background("torch._dynamo"):  # The optimisers import it next.
-                auditor = audit_labels(prepared.dataset, embedding.index, settings.seed)
-        store = create_store(workspace.directory, prepared.dataset, embedding, settings)
-        trained = fit_model(prepared, embedding, auditor, settings, workspace.attach_store(store))
-        results = RunResults(settings, prepared, embedding, auditor, trained, template, start_time)
-        save_run(workspace, results)
-    return workspace.directory
+    return Run(distributed.run_coordinator(run_stages, settings.device))

@@ -8,29 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from coteach.config.loading import FIELDS
-from coteach.config.validation import get_setting_type
+from coteach.config.settings import list_settings
+from coteach.config.validation import Stage, get_setting_type
 from coteach.errors import CoteachError
 
-READING = ("label_column", "image_column", "image_directory", "encoding")
-INTERPRETING = (
-    "group_column",
-    "group_pattern",
-    "annotator_column",
-    "class_order",
-    "class_depth",
-    "case_sensitive",
-)
-FEATURES = (
-    "quality",
-    "backbone",
-    "readouts",
-    "adapt",
-    "cascade",
-    "image_size",
-    "short_edge",
-    "device",
-    "precision",
-)
+READING = list_settings(Stage.READ)
+INTERPRETING = list_settings(Stage.INTERPRET)
+FEATURES = list_settings(Stage.FEATURES)
 
 
 def add_setting_options[Command: Callable[..., None]](*names: str) -> Callable[[Command], Command]:

@@ -2,10 +2,11 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from coteach.config.readouts import AUTO
 from coteach.config.validation import (
+    Stage,
     check_group_pattern,
     define_setting,
     parse_noise,
@@ -24,9 +25,9 @@ QUALITIES = {
 }
 # A run takes one of these instead, at the same image size, if it suits the labels better.
 ALTERNATIVE_BACKBONES = {"best": (SIGLIP2_BASE,)}
-# Or this one, whose extra pixels cost as much as a larger backbone, if the images have them.
+# A further alternative for large images: its input size costs as much as a larger backbone.
 DETAIL_BACKBONES = {"best": (DINOV2_SMALL, 392)}
-# Tried in this order on the images that the quality's own backbone leaves in doubt.
+# Tried in this order on the images that the quality's own backbone classifies with low confidence.
 CASCADE_BACKBONES = {"default": (SIGLIP2_BASE, DINOV2_BASE)}
 NO_CASCADE = "none"
 
@@ -35,127 +36,221 @@ Mode = Literal["frozen", "finetune"]
 
 @dataclass(frozen=True)
 class Settings:
-    """Validated on construction. `None` means "derive it from the data"; a finished run stores
-    what was chosen."""
+    """Every setting of a run. Each field is described in `docs/settings.md` and by `--help`.
 
-    label_column: str | None = define_setting(None, "The table's column of labels.")
-    image_column: str | None = define_setting(None, "The table's column of images.")
+    A value of `None` is derived from the data, and a finished run stores the derived value.
+
+    Raises:
+        CoteachError: If a value has the wrong type, is out of bounds, or contradicts another.
+    """
+
+    label_column: str | None = define_setting(Stage.READ, None, "The table's column of labels.")
+    image_column: str | None = define_setting(Stage.READ, None, "The table's column of images.")
     group_column: str | None = define_setting(
-        None, "Rows with the same value here (a patient, a product) are kept together."
+        Stage.INTERPRET,
+        None,
+        "Rows with the same value here (a patient, a product) are kept together.",
     )
     group_pattern: str | None = define_setting(
-        None, "A regular expression: images whose names it matches alike are kept together."
+        Stage.INTERPRET,
+        None,
+        "A regular expression: images whose names it matches alike are kept together.",
     )
     annotator_column: str | None = define_setting(
-        None, "The table's column of who gave each label; by default one called annotator."
+        Stage.INTERPRET,
+        None,
+        "The table's column of who gave each label; by default one called annotator.",
     )
     weight_column: str | None = define_setting(
-        None, "The table's column of each image's weight in training, for the method auto."
+        Stage.PREPARE,
+        None,
+        "The table's column of each image's weight in training, for the method auto.",
     )
     class_order: str | None = define_setting(
-        None, "Ordered classes, such as grades, from first to last: mild,moderate,severe."
+        Stage.INTERPRET,
+        None,
+        "Ordered classes, such as grades, from first to last: mild,moderate,severe.",
     )
     class_weight: str | None = define_setting(
-        None, "The cost of missing each class: balanced, or such as crack:5,dent:2."
+        Stage.STAGE2, None, "The cost of missing each class: balanced, or such as crack:5,dent:2."
     )
     image_directory: str | None = define_setting(
-        None, "Where a table's images are; by default they are looked for near it."
+        Stage.READ,
+        None,
+        "Where a table's images are; by default they are looked for near it.",
+        is_identity=False,
     )
     class_depth: int | None = define_setting(
-        None, "The level of the class directories, from 1, where the layout is ambiguous.", ge=1
+        Stage.INTERPRET,
+        None,
+        "The level of the class directories, from 1, where the layout is ambiguous.",
+        ge=1,
     )
     case_sensitive: bool | None = define_setting(
-        None, "Keep labels such as A and a apart; by default only in an alphabet."
+        Stage.INTERPRET, None, "Keep labels such as A and a apart; by default only in an alphabet."
     )
-    history: bool = define_setting(True, "Apply every earlier review decision on these images.")
-    encoding: str = define_setting("utf-8-sig", "The encoding of a text table, such as cp1252.")
+    history: bool = define_setting(
+        Stage.PREPARE,
+        True,
+        "Apply every earlier review decision on these images.",
+        is_identity=False,
+    )
+    encoding: str = define_setting(
+        Stage.READ, "utf-8-sig", "The encoding of a text table, such as cp1252."
+    )
     noise: str | None = define_setting(
-        None, "Inject noise into the training labels: symmetric:0.4 or asymmetric:0.3."
+        Stage.PREPARE,
+        None,
+        "Inject noise into the training labels: symmetric:0.4 or asymmetric:0.3.",
     )
     validation_share: float = define_setting(
-        0.1, "The share of training images held out when there is no val split.", le=0.5
+        Stage.STAGE1,
+        0.1,
+        "The share of training images held out when there is no val split.",
+        le=0.5,
     )
     clean_validation: bool = define_setting(
-        False, "Keep injected noise out of the held-out labels, as the CIFAR recipes do."
+        Stage.STAGE1,
+        False,
+        "Keep injected noise out of the held-out labels, as the CIFAR recipes do.",
     )
     expect_classes: int | None = define_setting(
-        None, "Stop unless the data has this many classes; recipes set it.", ge=2
+        Stage.PREPARE,
+        None,
+        "Stop unless the data has this many classes; recipes set it.",
+        ge=2,
+        is_identity=False,
     )
 
     quality: Literal["fast", "default", "best"] = define_setting(
-        "default", "Trade time for accuracy: sets the backbone and the image size."
+        Stage.FEATURES, "default", "Trade time for accuracy: sets the backbone and the image size."
     )
     backbone: str | None = define_setting(
-        None, "A timm model, a local weights file, paper-vgg19 or paper-resnet18."
+        Stage.FEATURES, None, "A timm model, a local weights file, paper-vgg19 or paper-resnet18."
     )
     readouts: str = define_setting(
-        "auto", "The frozen features, such as output or 6:mean,9:max; auto chooses from the data."
+        Stage.FEATURES,
+        "auto",
+        "The frozen features, such as output or 6:mean,9:max; auto chooses from the data.",
     )
     adapt: bool | None = define_setting(
-        None, "Train copies of the backbone's upper blocks; by default where a trial shows a gain."
+        Stage.FEATURES,
+        None,
+        "Train copies of the backbone's upper blocks; by default where a trial shows a gain.",
+        is_identity=False,
     )
     cascade: str = define_setting(
-        "auto", "A large backbone for the uncertain images, or none; auto chooses from the data."
+        Stage.FEATURES,
+        "auto",
+        "A large backbone for the uncertain images, or none; auto chooses from the data.",
+        is_identity=False,
     )
-    pretrained: bool = define_setting(True, "Start the backbone from its published weights.")
-    finetune: bool = define_setting(False, "Train whole networks, not heads on features.")
+    pretrained: bool = define_setting(
+        Stage.PREPARE, True, "Start the backbone from its published weights."
+    )
+    finetune: bool = define_setting(
+        Stage.PREPARE, False, "Train whole networks, not heads on features."
+    )
     image_size: int | None = define_setting(
-        None, "The side of the input, in pixels.", ge=8, le=2048
+        Stage.FEATURES, None, "The side of the input, in pixels.", ge=8, le=2048
     )
     short_edge: int | None = define_setting(
-        None, "Resize the short edge to this and crop, instead of resizing both edges.", ge=8
+        Stage.FEATURES,
+        None,
+        "Resize the short edge to this and crop, instead of resizing both edges.",
+        ge=8,
     )
     channels: int | None = define_setting(
-        None, "K, the width of the head's hidden layer; 0 fine-tunes without one."
+        Stage.STAGE1, None, "K, the width of the head's hidden layer; 0 fine-tunes without one."
     )
-    classifier_bias: bool = define_setting(True, "Give the last layer a bias.")
+    classifier_bias: bool = define_setting(Stage.STAGE1, True, "Give the last layer a bias.")
 
-    method: str = define_setting("auto", "auto, nested-coteaching, ce, or a rival method.")
-    seed: int = define_setting(0, "Seeds everything random.", le=2**31 - 1)
-    sigma: float | None = define_setting(None, "The σ of Nested Dropout.", ge=0.01)
-    forget_rate: float | None = define_setting(
-        None, "λ, the share of a batch left out; by default the estimated noise.", le=0.99
+    method: str = define_setting(
+        Stage.STAGE2, "auto", "auto, nested-coteaching, ce, or a rival method."
     )
-    dropout: float = define_setting(0.3, "The rate of ordinary dropout, where used.", le=0.99)
+    seed: int = define_setting(Stage.STAGE1, 0, "Seeds everything random.", le=2**31 - 1)
+    sigma: float | None = define_setting(Stage.STAGE1, None, "The σ of Nested Dropout.", ge=0.01)
+    forget_rate: float | None = define_setting(
+        Stage.STAGE2,
+        None,
+        "λ, the share of a batch left out; by default the estimated noise.",
+        le=0.99,
+    )
+    dropout: float = define_setting(
+        Stage.STAGE1, 0.3, "The rate of ordinary dropout, where used.", le=0.99
+    )
     split_batch: bool | None = define_setting(
-        None, "The paper's stage 2 ranks half a batch each (default when fine-tuning)."
+        Stage.STAGE2,
+        None,
+        "The paper's stage 2 ranks half a batch each (default when fine-tuning).",
     )
     rank_channels: Literal["k-star", "all"] = define_setting(
-        "k-star", "The channels with which the paper's stage 2 ranks a batch."
+        Stage.STAGE2, "k-star", "The channels with which the paper's stage 2 ranks a batch."
     )
-    audit: bool = define_setting(True, "Look for wrong labels; write labels.csv and the report.")
+    audit: bool = define_setting(
+        Stage.STAGE2, True, "Look for wrong labels; write labels.csv and the report."
+    )
 
-    optimizer: Literal["adamw", "sgd"] = define_setting("adamw", "SGD has momentum 0.9.")
-    batch_size: int | None = define_setting(None, "Images per step, over all devices.", ge=2)
-    epochs: int | None = define_setting(None, "The epochs of stage 1, or of a rival.", ge=1)
-    learning_rate: float | None = define_setting(None, "The peak rate of stage 1.", ge=1e-12)
+    optimizer: Literal["adamw", "sgd"] = define_setting(
+        Stage.STAGE1, "adamw", "SGD has momentum 0.9."
+    )
+    batch_size: int | None = define_setting(
+        Stage.STAGE1, None, "Images per step, over all devices.", ge=2
+    )
+    epochs: int | None = define_setting(
+        Stage.STAGE1, None, "The epochs of stage 1, or of a rival.", ge=1
+    )
+    learning_rate: float | None = define_setting(
+        Stage.STAGE1, None, "The peak rate of stage 1.", ge=1e-12
+    )
     backbone_rate: float | None = define_setting(
-        None, "The backbone's learning rate, as a multiple of the head's."
+        Stage.STAGE1, None, "The backbone's learning rate, as a multiple of the head's."
     )
-    weight_decay: float | None = define_setting(None, "Weight decay.")
-    warmup_steps: int | None = define_setting(None, "Linear warm-up, before the epochs.")
+    weight_decay: float | None = define_setting(Stage.STAGE1, None, "Weight decay.")
+    warmup_steps: int | None = define_setting(
+        Stage.STAGE1, None, "Linear warm-up, before the epochs."
+    )
     milestones: tuple[int, ...] | None = define_setting(
-        None, "Epochs after which the rate drops, such as 50,75; else cosine decay."
+        Stage.STAGE1, None, "Epochs after which the rate drops, such as 50,75; else cosine decay."
     )
-    decay: float = define_setting(0.1, "The rate's factor at each milestone.", le=1)
-    freeze_batch_norm: bool = define_setting(False, "Freeze batch norm in stage 1 too.")
-    stage2_epochs: int | None = define_setting(None, "The epochs of stage 2.", ge=1)
-    stage2_learning_rate: float | None = define_setting(None, "The rate of stage 2.", ge=1e-12)
-    stage2_milestones: tuple[int, ...] | None = define_setting(None, "Stage 2's milestones.")
+    decay: float = define_setting(Stage.STAGE1, 0.1, "The rate's factor at each milestone.", le=1)
+    freeze_batch_norm: bool = define_setting(
+        Stage.STAGE1, False, "Freeze batch norm in stage 1 too."
+    )
+    stage2_epochs: int | None = define_setting(Stage.STAGE2, None, "The epochs of stage 2.", ge=1)
+    stage2_learning_rate: float | None = define_setting(
+        Stage.STAGE2, None, "The rate of stage 2.", ge=1e-12
+    )
+    stage2_milestones: tuple[int, ...] | None = define_setting(
+        Stage.STAGE2, None, "Stage 2's milestones."
+    )
     schedule_scale: float = define_setting(
-        1.0, "Multiply every epoch count, milestone and warm-up by this.", ge=1e-09, le=1000
+        Stage.STAGE1,
+        1.0,
+        "Multiply every epoch count, milestone and warm-up by this.",
+        ge=1e-09,
+        le=1000,
     )
-    flip: bool = define_setting(True, "When fine-tuning, mirror images at random.")
-    pad: int | None = define_setting(None, "When fine-tuning, pad by this and crop at random.")
+    flip: bool = define_setting(Stage.STAGE1, True, "When fine-tuning, mirror images at random.")
+    pad: int | None = define_setting(
+        Stage.STAGE1, None, "When fine-tuning, pad by this and crop at random."
+    )
     balanced_subset: int | None = define_setting(
-        None, "Train on about this many images, the same number from each class.", ge=2
+        Stage.STAGE1,
+        None,
+        "Train on about this many images, the same number from each class.",
+        ge=2,
     )
 
-    device: Literal["auto", "cpu", "cuda", "mps"] = define_setting("auto", "Where to compute.")
-    precision: Literal["auto", "int8", "bfloat16", "float16", "float32"] = define_setting(
-        "auto", "The backbone's arithmetic."
+    device: Literal["auto", "cpu", "cuda", "mps"] = define_setting(
+        Stage.FEATURES, "auto", "Where to compute.", is_identity=False
     )
-    compile: bool = define_setting(False, "When fine-tuning, use torch.compile.")
+    precision: Literal["auto", "int8", "bfloat16", "float16", "float32"] = define_setting(
+        Stage.FEATURES, "auto", "The backbone's arithmetic."
+    )
+    compile: bool = define_setting(
+        Stage.STAGE1, False, "When fine-tuning, use torch.compile.", is_identity=False
+    )
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -223,8 +318,17 @@ class Settings:
         is_open = (self.backbone, self.image_size, self.short_edge) == (None, None, None)
         return DETAIL_BACKBONES.get(self.quality) if is_open and not self.finetune else None
 
+    def get_values(self, *stages: Stage) -> dict[str, Any]:
+        """The values of the settings that belong to `stages`, by name."""
+        return {name: getattr(self, name) for name in list_settings(*stages)}
+
     def get_cascade_backbones(self) -> tuple[str, ...]:
         if self.has_named_cascade:
             return (self.cascade,)
         is_open = self.cascade == AUTO and self.may_extend_features
         return CASCADE_BACKBONES.get(self.quality, ()) if is_open else ()
+
+
+def list_settings(*stages: Stage) -> list[str]:
+    """The names of the settings that belong to `stages`, in the order of the fields."""
+    return [field.name for field in fields(Settings) if field.metadata["stage"] in stages]

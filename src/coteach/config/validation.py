@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import enum
 import io
 import os
 import re
@@ -18,9 +19,29 @@ MAX_NUMBER = 10**15
 LIST_SETTINGS = {"class_order", "class_weight"}  # stored as one line of CSV
 
 
-def define_setting(default: Any, description: str, ge: float = 0, le: float = MAX_NUMBER) -> Any:
-    """A dataclass field. The inclusive bounds apply to numbers."""
-    return field(default=default, metadata={"description": description, "bounds": (ge, le)})
+class Stage(enum.IntEnum):
+    """The first step of a run whose result depends on a setting, in the order of execution."""
+
+    READ = enum.auto()  # finding the images and the labels
+    INTERPRET = enum.auto()  # classes, groups and votes
+    PREPARE = enum.auto()  # the data set and the kind of network, for training only
+    FEATURES = enum.auto()
+    STAGE1 = enum.auto()
+    STAGE2 = enum.auto()  # and whatever follows it
+
+
+def define_setting(
+    stage: Stage,
+    default: Any,
+    description: str,
+    ge: float = 0,
+    le: float = MAX_NUMBER,
+    is_identity: bool = True,
+) -> Any:
+    """A dataclass field. The inclusive bounds apply to numbers. Without `is_identity` a run may
+    resume under another value, because the data's digest covers any effect on the result."""
+    metadata = {"stage": stage, "description": description, "is_identity": is_identity}
+    return field(default=default, metadata=metadata | {"bounds": (ge, le)})
 
 
 def get_setting_type(setting: Field[Any]) -> Any:

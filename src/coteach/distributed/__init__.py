@@ -1,16 +1,33 @@
-"""The processes that `torchrun` starts. In a single process, every function here is a no-op."""
+"""The processes that `torchrun` starts. In a single process, every function here is a no-op.
 
+A command runs on rank 0 alone, as in a single process (`run_coordinator`). The other ranks wait for
+the functions that it passes to `call_on_all_ranks`, within which every rank runs the same code.
+"""
+
+import functools
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from coteach.errors import CoteachError
 
 
+@dataclass
+class _Coordinator:
+    has_workers: bool = True  # False once an error in a shared call has ended them
+
+
+_COORDINATOR: ContextVar["_Coordinator | None"] = ContextVar("coordinator", default=None)
+
+
 def get_world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    """How many ranks run the current code: 1 while the coordinator works alone."""
+    return 1 if _COORDINATOR.get() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def get_rank() -> int:
@@ -83,20 +100,68 @@ def map_on_ranks[Item, Value](
     return outcomes
 
 
-def run_on_rank_zero[Value](function: Callable[[], Value]) -> Value:
-    """Call `function` on rank 0 only. Every rank gets its result, or its error."""
+def stream_from_ranks[Item, Value](
+    function: Callable[[Sequence[Item]], Iterable[Value]], items: Sequence[Item]
+) -> Iterable[Value]:
+    """What `function` yields for every rank's slice of `items`. A single process streams it."""
+    if not _COORDINATOR.get() and get_world_size() == 1:
+        return function(items)
+    parts = call_on_all_ranks(map_on_ranks, functools.partial(_collect, function), items)
+    return itertools.chain.from_iterable(parts)
+
+
+def _collect[Item, Value](
+    function: Callable[[Sequence[Item]], Iterable[Value]], items: Sequence[Item]
+) -> list[Value]:
+    return list(function(items))
+
+
+def run_coordinator[Value](function: Callable[[], Value], device: str) -> Value:
+    """Call `function` on rank 0, served by the others. Every rank gets its result, or its error."""
     if get_world_size() == 1:
         return function()
+    with join_process_group(device):
+        outcome: Any
+        if get_rank() == 0:
+            token = _COORDINATOR.set(coordinator := _Coordinator())
+            try:
+                outcome = function()
+            except (CoteachError, OSError) as error:
+                outcome = error
+            finally:
+                _COORDINATOR.reset(token)
+            if coordinator.has_workers:
+                broadcast_object(outcome)
+        else:
+            while isinstance(outcome := broadcast_object(None), functools.partial):
+                outcome()
+    if isinstance(outcome, Exception):
+        raise outcome
+    result: Value = outcome
+    return result
+
+
+def call_on_all_ranks[**Parameters, Value](
+    function: Callable[Parameters, Value], *args: Parameters.args, **kwargs: Parameters.kwargs
+) -> Value:
+    """Returns this rank's result. The function and its arguments must be picklable."""
+    if not (coordinator := _COORDINATOR.get()):
+        return function(*args, **kwargs)
+    token, coordinator.has_workers = _COORDINATOR.set(None), False
+    try:
+        broadcast_object(call := functools.partial(function, *args, **kwargs))
+        result, coordinator.has_workers = call(), True
+    finally:
+        _COORDINATOR.reset(token)
+    return result
+
+
+def broadcast_object[Value](value: Value) -> Value:
+    """Rank 0's `value`, on every rank."""
+    if get_world_size() == 1:
+        return value
     import torch.distributed as dist
 
-    outcome: list[Any] = [None]
-    if get_rank() == 0:
-        try:
-            outcome[0] = function()
-        except (CoteachError, OSError) as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    result: Value = outcome[0]
-    return result
+    values = [value]
+    dist.broadcast_object_list(values)
+    return value if get_rank() == 0 else values[0]

@@ -23,6 +23,6 @@ class Adapter:
         return cache.compute_digest(content).hex()
 
     def insert_held_out(self, values: np.ndarray, rows: Mapping[bytes, Sequence[int]]) -> None:
-        """Overwrite the last columns of the trained images, so that none vouches for its label."""
+        """Overwrite the last columns of the trained images, to prevent label leakage."""
         for digest, features in zip(self.digests.tolist(), self.held_out, strict=True):
             values[rows.get(digest, []), -len(features) :] = features

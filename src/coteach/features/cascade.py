@@ -26,9 +26,9 @@ class Extractor:
         return self.backbone.frozen_width if self.cascade or self.backbone.adapter else None
 
     @property
-    def has_graph_precision(self) -> bool:
-        """False where PyTorch runs a backbone on the CPU."""
-        return all(b.runtime != "cpu" for b in (self.backbone, self.large_backbone) if b)
+    def runs_graph(self) -> bool:
+        """Whether the features are exactly those that the run's `model.onnx` computes."""
+        return all(b.runs_graph for b in (self.backbone, self.large_backbone) if b)
 
     def switch_to_graph(self) -> Self:
         large = self.large_backbone and self.large_backbone.switch_to_graph()

@@ -1,10 +1,12 @@
 """Features for a list of images: from the cache where it has them, else computed and added."""
 
+import functools
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +27,7 @@ SHARD_ROWS, SHARD_CELLS = 8192, 2**24
 
 @dataclass(frozen=True)
 class Features:
-    values: np.ndarray  # (N, D) float16; rows of unreadable images mean nothing
+    values: np.ndarray  # (N, D) float16; the rows of unreadable images are undefined
     unreadable: dict[int, str]  # row: reason
     computed: int  # how many were not in the cache
 
@@ -38,6 +40,12 @@ class Features:
         return self.values[: len(rows)]
 
 
+class _Shard(NamedTuple):
+    keys: list[bytes]
+    features: np.ndarray
+    failures: dict[bytes, str]  # digest: reason
+
+
 def extract_features(
     sources: Sequence[Source],
     backbone: FrozenBackbone,
@@ -46,64 +54,59 @@ def extract_features(
 ) -> Features:
     """`digests` are those of `sources`, if they are known. `keep_tokens` also caches the tokens
     of the images that are computed, which spares adaptation a second pass."""
-    precision, shards = backbone.precision, backbone.open_shards()
     rows, unreadable = _group_rows_by_digest(sources, digests)
-    all_rows = dict(rows) if backbone.adapter else {}  # `rows` empties as they are filled.
-    keep_tokens = keep_tokens and backbone.token_width > 0
-    computing = backbone.append_tokens() if keep_tokens else backbone
-    values = allocate_features(len(sources), backbone.width)
+    missing, values = dict(rows), allocate_features(len(sources), backbone.width)
 
     def fill_rows(keys: list[bytes], features: np.ndarray) -> None:
         for key, row in zip(keys, features, strict=True):
-            for position in rows.pop(key, ()):
+            for position in missing.pop(key, ()):
                 values[position] = row
 
-    for keys, features in shards.find_features(set(rows)):
+    for keys, features in backbone.open_shards().find_features(set(rows)):
         fill_rows(keys, features)
-    # Ranks may have seen different caches, so they agree on what is missing before sharing it out.
-    missing = dict(item for part in distributed.gather_objects(rows) for item in part.items())
-    if missing:
-        logger.info(f"Computing features for {len(missing):,} images ({precision}).")
-        ordered = sorted(missing, key=lambda key: sources[missing[key][0]])  # as Parquet needs
-        local_keys = distributed.select_share(ordered)
-        engine = computing.create_engine(len(local_keys))
-        results = run_inference(
-            engine,
-            backbone.preprocessing,
-            [sources[missing[key][0]] for key in local_keys],
-            "Features",
-        )
-        fresh: dict[bytes, np.ndarray] = {}
-        failed: dict[bytes, str] = {}
-        written, last_write = [], time.monotonic()
-        for done, (key, result) in enumerate(zip(local_keys, results, strict=True), 1):
-            if isinstance(result, UnreadableImageError):
-                failed[key] = str(result)
-            else:
-                fresh[key] = result
-            is_full = len(fresh) >= min(SHARD_ROWS, SHARD_CELLS // computing.width)
-            due = is_full or time.monotonic() - last_write > SHARD_SECONDS
-            if fresh and (due or done == len(local_keys)):
-                features = _round_to_float16(np.stack(list(fresh.values())), backbone.name)
-                if keep_tokens:
-                    features, tokens = np.split(features, [backbone.width], 1)
-                    backbone.select_tokens().open_shards().add_shard(list(fresh), tokens)
-                shards.add_shard(list(fresh), features)
-                fill_rows(list(fresh), features)
-                if distributed.get_world_size() > 1:
-                    written.append((list(fresh), features))
-                fresh, last_write = {}, time.monotonic()
-        for rank_shards, rank_failures in distributed.gather_objects((written, failed)):
-            for keys, features in rank_shards:
-                fill_rows(keys, features)
-            for key, reason in rank_failures.items():
-                unreadable |= dict.fromkeys(rows.pop(key, ()), reason)
-        if TOKENS in computing.readouts:
-            trim_token_cache()
+    # In the order of the sources, which Parquet needs.
+    images = sorted((sources[positions[0]], key) for key, positions in missing.items())
+    if images:
+        logger.info(f"Computing features for {len(images):,} images ({backbone.precision}).")
+        for shard in distributed.stream_from_ranks(
+            functools.partial(_compute_shards, backbone, keep_tokens and backbone.token_width > 0),
+            images,
+        ):
+            fill_rows(shard.keys, shard.features)
+            for key, reason in shard.failures.items():
+                unreadable |= dict.fromkeys(rows[key], reason)
     if backbone.adapter:
-        backbone.adapter.insert_held_out(values, all_rows)
-    computed = sum(positions[0] not in unreadable for positions in missing.values())
-    return Features(values, unreadable, computed)
+        backbone.adapter.insert_held_out(values, rows)
+    return Features(values, unreadable, len(images) - len(missing))
+
+
+def _compute_shards(
+    backbone: FrozenBackbone, keep_tokens: bool, images: Sequence[tuple[Source, bytes]]
+) -> Iterator[_Shard]:
+    """The features of (source, digest) pairs. Each shard is in the cache when it is yielded."""
+    computing = backbone.append_tokens() if keep_tokens else backbone
+    engine, sources = computing.create_engine(len(images)), [source for source, _ in images]
+    results = run_inference(engine, backbone.preprocessing, sources, "Features")
+    fresh, failures = dict[bytes, np.ndarray](), dict[bytes, str]()
+    last_write = time.monotonic()
+    for count, ((_, key), result) in enumerate(zip(images, results, strict=True), 1):
+        if isinstance(result, UnreadableImageError):
+            failures[key] = str(result)
+        else:
+            fresh[key] = result
+        is_full = len(fresh) >= min(SHARD_ROWS, SHARD_CELLS // computing.width)
+        is_due = is_full or time.monotonic() - last_write > SHARD_SECONDS
+        if fresh and (is_due or count == len(images)):
+            features = _round_to_float16(np.stack(list(fresh.values())), backbone.name)
+            if keep_tokens:
+                features, tokens = np.split(features, [backbone.width], 1)
+                backbone.select_tokens().open_shards().add_shard(list(fresh), tokens)
+            backbone.open_shards().add_shard(list(fresh), features)
+            yield _Shard(list(fresh), features, {})
+            fresh, last_write = {}, time.monotonic()
+    if TOKENS in computing.readouts:
+        trim_token_cache()
+    yield _Shard([], np.empty(0), failures)
 
 
 def allocate_features(row_count: int, width: int) -> np.ndarray:

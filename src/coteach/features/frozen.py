@@ -1,13 +1,12 @@
 """A frozen backbone, ready to run. Its ONNX graph is cached, so a warm run never builds it."""
 
-import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from coteach import cache
 from coteach.config.readouts import OUTPUT, TOKENS, parse_readouts
+from coteach.config.runtime import Runtime, resolve_runtime
 from coteach.data.images import Preprocessing, ValueRanges
 from coteach.features.adapter import Adapter
 from coteach.features.cache import GRAPH_VERSION, FeatureShards, format_feature_key
@@ -24,8 +23,7 @@ class FrozenBackbone:
     preprocessing: Preprocessing
     readout_width: int
     weights_digest: str
-    runtime: str  # "onnx", or a torch device type
-    precision: str
+    runtime: Runtime  # with the precision resolved
     graph: bytes | None  # None while it is being converted in the background
     available_readouts: tuple[str, ...]
     token_width: int  # 0 if it has no blocks to adapt
@@ -35,6 +33,15 @@ class FrozenBackbone:
     @property
     def name(self) -> str:
         return self.request.name
+
+    @property
+    def precision(self) -> str:
+        return self.runtime.precision
+
+    @property
+    def runs_graph(self) -> bool:
+        """Whether ONNX Runtime computes the features, as it does in `predict`, and not torch."""
+        return self.runtime.device == "cpu" and self.precision in {"int8", "float32"}
 
     @property
     def frozen_width(self) -> int:
@@ -79,16 +86,17 @@ class FrozenBackbone:
     def switch_to_graph(self) -> Self:
         """The backbone as `predict` runs it on a CPU."""
         metadata, graph = self.request.get_or_convert()
-        return replace(self, runtime="onnx", precision=metadata["precision"], graph=graph)
+        runtime = replace(self.runtime, device="cpu", precision=metadata["precision"])
+        return replace(self, runtime=runtime, graph=graph)
 
     def create_engine(self, image_count: int) -> Engine:
-        if self.runtime == "onnx":
-            return OnnxEngine(self.get_graph(), image_count)
-        from coteach.models.hardware import choose_device
+        if self.runs_graph:
+            return OnnxEngine(self.get_graph(), image_count, self.runtime.thread_count)
+        from coteach.models.hardware import get_torch_device
         from coteach.models.torch_engine import TorchEngine
 
         module = self._load_adapted() if self.adapter else self.request.load_module(self.readouts)
-        return TorchEngine(module, choose_device(self.runtime), self.precision)
+        return TorchEngine(module, get_torch_device(self.runtime), self.precision)
 
     def _load_adapted(self) -> "AdaptedBackbone":
         from coteach.models.adaptation import AdaptedBackbone
@@ -109,64 +117,44 @@ class FrozenBackbone:
 def load_frozen_backbone(
     name: str,
     size: int | None,
-    short_edge: int | None = None,
-    precision: str = "auto",
+    runtime: Runtime | None = None,
+    *,
     pretrained: bool = True,
-    device: str = "auto",
+    short_edge: int | None = None,
     value_ranges: ValueRanges = (),
 ) -> FrozenBackbone:
-    request = GraphRequest(name, size, pretrained, try_int8=precision != "float32")
-    graph: bytes | None
-    if artifact := _find_cpu_graph(request, precision, device):
-        metadata, graph = artifact
-        runtime, chosen_precision = "onnx", metadata["precision"]
-    else:
-        metadata, graph, runtime, chosen_precision = _prepare_with_torch(request, precision, device)
-    preprocessing, width = (
-        Preprocessing(int(metadata["size"]), short_edge, value_ranges),
-        int(metadata["width"]),
-    )
-    return FrozenBackbone(
-        request,
-        preprocessing,
-        width,
-        metadata["weights"],
-        runtime,
-        chosen_precision,
-        graph,
-        tuple(metadata["readouts"].split(",")),
-        int(metadata["token_width"]),
-    )
-
-
-def _find_cpu_graph(request: GraphRequest, precision: str, device: str) -> cache.Artifact | None:
-    """The converted graph, where it is what would run anyway. This spares importing torch."""
-    may_have_gpu = "torch" in sys.modules or any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
-    is_cpu = device == "cpu" or precision == "int8" or (device == "auto" and not may_have_gpu)
-    if not is_cpu or precision not in {"auto", "int8", "float32"}:
-        return None
-    found = cache.find_graph(request.get_key())
-    # Without int8, torch may have a faster bfloat16. It is used where it is loaded already.
-    is_best = found and (found[0]["precision"] == "int8" or precision == "float32")
-    return found if is_best or "torch" not in sys.modules else None
-
-
-def _prepare_with_torch(
-    request: GraphRequest, precision: str, device: str
-) -> tuple[dict[str, str], bytes | None, str, str]:
-    """The metadata, the graph if there is one yet, the runtime and the precision."""
-    from coteach.models.hardware import choose_device, choose_precision
-
-    chosen = choose_device("cpu" if precision == "int8" else device)
-    runtime, chosen_precision = chosen.type, choose_precision(precision, chosen)
-    if runtime == "cpu":
+    """On a CPU this converts the backbone, once; a GPU needs its graph only to save the run."""
+    runtime = runtime or resolve_runtime()
+    request = GraphRequest(name, size, pretrained, try_int8=runtime.precision != "float32")
+    graph: bytes | None = None
+    if runtime.device == "cpu":
         metadata, graph = request.get_or_convert()
-        is_int8 = metadata["precision"] == "int8" and precision in {"auto", "int8"}
-        if is_int8 or chosen_precision == "float32":
-            return metadata, graph, "onnx", metadata["precision"]
-        return metadata, graph, runtime, chosen_precision
-    if artifact := cache.find_graph(request.get_key()):
-        return *artifact, runtime, chosen_precision
-    metadata = describe_backbone(request.load_module())
-    request.convert_in_background()  # A GPU needs the graph only when the run is saved.
-    return metadata, None, runtime, chosen_precision
+    elif artifact := cache.find_graph(request.get_key()):
+        metadata, graph = artifact
+    else:
+        metadata = describe_backbone(request.load_module())
+        request.convert_in_background()
+    return FrozenBackbone(
+        request=request,
+        preprocessing=Preprocessing(int(metadata["size"]), short_edge, value_ranges),
+        readout_width=int(metadata["width"]),
+        weights_digest=metadata["weights"],
+        runtime=replace(runtime, precision=_choose_precision(runtime, metadata.get("precision"))),
+        graph=graph,
+        available_readouts=tuple(metadata["readouts"].split(",")),
+        token_width=int(metadata["token_width"]),
+    )
+
+
+def _choose_precision(runtime: Runtime, graph_precision: str | None) -> str:
+    """Imports torch only if it may be faster than the graph: on a GPU, or without int8."""
+    if runtime.precision == "float32":
+        return "float32"
+    if (runtime.device, graph_precision) == ("cpu", "int8") and runtime.precision in {
+        "auto",
+        "int8",
+    }:
+        return "int8"
+    from coteach.models.hardware import choose_precision, get_torch_device
+
+    return choose_precision(runtime.precision, get_torch_device(runtime))

@@ -11,7 +11,7 @@ from coteach.data.images import Preprocessing
 from coteach.data.sources import Source
 from coteach.errors import UnreadableImageError
 from coteach.loaders.decoding import Item, decode_item, prefetch_items
-from coteach.parallel import count_cores, map_ordered
+from coteach.parallel import count_compute_threads, map_ordered
 
 Outcome = np.ndarray | UnreadableImageError
 
@@ -29,14 +29,18 @@ class Engine(Protocol):
 
 
 class OnnxEngine:
-    """One image per core at a time, which keeps its activations in that core's cache. With fewer
-    images than cores, each image uses several."""
+    """Runs one image per thread, which keeps its activations in one core's cache. With fewer
+    images than threads, each image uses several."""
 
-    def __init__(self, graph: bytes | Path, image_count: int) -> None:
+    def __init__(
+        self, graph: bytes | Path, image_count: int, thread_count: int | None = None
+    ) -> None:
         import onnxruntime
 
+        self.thread_count = thread_count or count_compute_threads()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = max(1, count_cores() // max(image_count, 1))
+        options.intra_op_num_threads = max(1, self.thread_count // max(image_count, 1))
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
         self.session = onnxruntime.InferenceSession(
             graph,
@@ -59,7 +63,7 @@ class OnnxEngine:
                 return [error.with_traceback(None)]
             return list(self(preprocessing.crop_centre(pixels)[None]))
 
-        return map_ordered(process_item, prefetch_items(sources))
+        return map_ordered(process_item, prefetch_items(sources), thread_count=self.thread_count)
 
 
 def append_output(graph: bytes, name: str) -> bytes:

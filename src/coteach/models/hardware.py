@@ -1,22 +1,19 @@
-"""Which device, and which arithmetic on it."""
+"""A `Runtime` in torch's terms: the device, the floating-point type and global state."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
+from coteach.config.runtime import Runtime
 from coteach.distributed import get_local_rank
-from coteach.errors import CoteachError
 
 
-def choose_device(requested: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    kind = next(kind for kind in present if present[kind]) if requested == "auto" else requested
-    if not present[kind]:
-        raise CoteachError(f"device {kind} is not available on this machine")
-    if kind == "cuda":
-        return torch.device(kind, get_local_rank() % torch.cuda.device_count())
-    return torch.device(kind)
+def get_torch_device(runtime: Runtime) -> torch.device:
+    """The device of this process, which under torchrun has a GPU of its own."""
+    if runtime.device == "cuda":
+        return torch.device("cuda", get_local_rank() % torch.cuda.device_count())
+    return torch.device(runtime.device)
 
 
 def choose_precision(requested: str, device: torch.device) -> str:
@@ -29,6 +26,11 @@ def choose_precision(requested: str, device: torch.device) -> str:
         return "bfloat16" if native else "float32"
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if native else "float16"
+
+
+def choose_inference_precision(device: torch.device) -> str:
+    """On a CPU float32, so that a module agrees with its ONNX graph."""
+    return "float32" if device.type == "cpu" else choose_precision("auto", device)
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

@@ -1,11 +1,10 @@
-"""Whether adapting the backbone's upper blocks pays, decided on the given labels."""
+"""Adapts the backbone's upper blocks, if that lowers the held-out error on the given labels."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
 
-from coteach import cache, distributed
+from coteach import cache
 from coteach.auditing.selection import MIN_Z_SCORE, correct_labels, measure_gain
 from coteach.data.listing import Listing, Rows
 from coteach.errors import CoteachError, format_parameter
@@ -13,7 +12,7 @@ from coteach.features.adapter import Adapter
 from coteach.features.cache import MAX_TOKEN_BYTES
 from coteach.features.extraction import extract_features
 from coteach.features.frozen import FrozenBackbone
-from coteach.pipeline.choices import get_choice_name, read_choice, write_choice
+from coteach.pipeline.choices import get_or_make_choice
 from coteach.pipeline.selection import (
     MIN_ADAPTATION_SIZE,
     SAMPLE_SIZE,
@@ -28,10 +27,10 @@ MIN_ERROR_RATE = 0.01  # of the frozen features, held out; below it there is not
 
 
 class AdapterBuilder:
-    """Review decisions have no part in it, so a retrain keeps the adapter and its cached features.
+    """Ignores review decisions, so that a retrain keeps the adapter and its cached features.
 
     Attributes:
-        computed_count: Of the frozen features that were not in the cache.
+        computed_count: How many images' frozen features were not in the cache.
     """
 
     def __init__(self, backbone: FrozenBackbone) -> None:
@@ -65,10 +64,13 @@ class AdapterBuilder:
         self, sample: Rows, labels: np.ndarray, is_trial: bool
     ) -> Adapter | None:
         rule = ["adapter", self.backbone.get_feature_key(), is_trial]
-        name = get_choice_name(RULE_VERSION, rule, sample, labels)
-        if (chosen := read_choice(name, list[Adapter])) is None:
-            adapter = self._fit_adapter(sample, labels, is_trial)
-            write_choice(name, chosen := [adapter] if adapter else [])
+
+        def fit_adapters() -> list[Adapter]:
+            return list(filter(None, [self._fit_adapter(sample, labels, is_trial)]))
+
+        chosen = get_or_make_choice(
+            (RULE_VERSION, rule), sample, labels, list[Adapter], fit_adapters
+        )
         return chosen[0] if chosen else None
 
     def _fit_adapter(self, sample: Rows, labels: np.ndarray, is_trial: bool) -> Adapter | None:
@@ -79,9 +81,7 @@ class AdapterBuilder:
         features, labels = extracted.values, np.unique(labels, return_inverse=True)[1]
         if not labels.any():
             return None
-        auditor, _, error_rate = distributed.run_on_rank_zero(
-            lambda: correct_labels(features, labels, sample.get_group_ids())
-        )
+        auditor, _, error_rate = correct_labels(features, labels, sample.get_group_ids())
         if is_trial and error_rate < MIN_ERROR_RATE:
             return None
         tokens = extract_features(sample.sources, backbone.select_tokens(), sample.digests).values
@@ -89,16 +89,13 @@ class AdapterBuilder:
         logger.info(f"{verb} the backbone's upper blocks on {len(sample):,} images.")
         from coteach.training.adaptation import adapt_blocks  # It imports torch.
 
-        # Every rank trains alike, as for heads, and then takes the first one's result.
-        module, options = backbone.request.load_module(), (backbone.runtime, backbone.precision)
-        trained = adapt_blocks(module, tokens, labels, auditor, *options)
-        if not (adapted := distributed.run_on_rank_zero(lambda: trained)):
+        module = backbone.request.load_module()
+        if not (adapted := adapt_blocks(module, tokens, labels, auditor, backbone.runtime)):
             return None
-        measure = functools.partial(
-            measure_gain, features, adapted.held_out, labels, auditor.groups_
-        )
-        if is_trial and distributed.run_on_rank_zero(measure) <= MIN_Z_SCORE:
-            return None
+        if is_trial:
+            z_score = measure_gain(features, adapted.held_out, labels, auditor.groups_)
+            if z_score <= MIN_Z_SCORE:
+                return None
         digests = np.array(list(sample.digests), f"V{cache.KEY_BYTES}")
         adapter = Adapter(adapted.weights, digests, adapted.held_out)
         shards = replace(backbone, adapter=adapter).open_shards()

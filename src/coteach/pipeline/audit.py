@@ -1,8 +1,7 @@
-"""Stage 3: the audit of the training labels."""
+"""The audit of the training labels."""
 
 import numpy as np
 
-from coteach import distributed
 from coteach.auditing.auditor import LabelAuditor
 from coteach.auditing.index import FeatureIndex
 from coteach.auditing.inputs import encode_groups
@@ -18,19 +17,17 @@ def audit_labels(
     check_auditable(dataset)
     logger.info("Looking for wrong labels.")
     train = dataset.train
-    return distributed.run_on_rank_zero(
-        lambda: LabelAuditor(seed=seed).fit(
-            index,
-            train.labels,
-            train.get_group_ids(),
-            probabilities=probabilities,
-            classes=range(len(dataset.classes)),
-            ordered=dataset.listing.is_ordered,
-            votes=train.votes,
-            annotations=train.annotations,
-            trusted=train.trusted,
-            original_labels=train.original,
-        )
+    return LabelAuditor(seed=seed).fit(
+        index,
+        train.labels,
+        train.get_group_ids(),
+        probabilities=probabilities,
+        classes=range(len(dataset.classes)),
+        ordered=dataset.listing.is_ordered,
+        votes=train.votes,
+        annotations=train.annotations,
+        trusted=train.trusted,
+        original_labels=train.original,
     )
 
 

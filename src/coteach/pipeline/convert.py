@@ -11,7 +11,6 @@ import msgspec
 import onnx
 import torch
 
-from coteach import distributed
 from coteach.auditing.outliers import OutlierModel
 from coteach.config.settings import Settings
 from coteach.errors import summarise_error
@@ -34,17 +33,13 @@ def prepare_template(settings: Settings) -> bytes | None:
     from coteach.models.backbones import get_architecture, get_default_image_size
 
     name, size = settings.get_backbone_and_size()
-
-    def try_load_template() -> bytes | None:
-        try:
-            return onnx_graph.load_template(
-                get_architecture(name), size or get_default_image_size(name)
-            )
-        except graphs.OnnxExportError as error:
-            logger.warning(f"Warning: {error}. {_CONSEQUENCE}")
-            return None
-
-    return distributed.run_on_rank_zero(try_load_template)
+    try:
+        return onnx_graph.load_template(
+            get_architecture(name), size or get_default_image_size(name)
+        )
+    except graphs.OnnxExportError as error:
+        logger.warning(f"Warning: {error}. {_CONSEQUENCE}")
+        return None
 
 
 def write_graph(

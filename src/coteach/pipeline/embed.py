@@ -1,23 +1,23 @@
-"""Stage 2: frozen features for every image, and their index."""
+"""Frozen features for every image, and their index."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from coteach import distributed
 from coteach.auditing.archive import write_archive
 from coteach.auditing.index import FeatureIndex
 from coteach.config.readouts import AUTO
+from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
-from coteach.errors import WeightsError
 from coteach.features.cascade import Extractor
-from coteach.features.frozen import FrozenBackbone, load_frozen_backbone
+from coteach.features.frozen import load_frozen_backbone
 from coteach.pipeline.adaptation import AdapterBuilder
 from coteach.pipeline.cascade import CascadeBuilder
 from coteach.pipeline.prepare import PreparedData
-from coteach.pipeline.selection import are_images_large, choose_features
-from coteach.progress import logger
+from coteach.pipeline.selection import choose_features
+from coteach.pipeline.weights import may_choose_features, resolve_candidates
 from coteach.storage import schema
 from coteach.storage.record import FeatureSource
 
@@ -53,15 +53,22 @@ class Embedding(FeatureSet):
             write_archive(directory / schema.CASCADE, cascade)
 
 
-def embed_images(prepared: PreparedData, settings: Settings) -> tuple[PreparedData, Embedding]:
+def embed_images(
+    prepared: PreparedData, settings: Settings, runtime: Runtime
+) -> tuple[PreparedData, Embedding]:
     """Also returns the data without the images that failed to decode."""
-    # The labels before injected noise are an answer key, so they may not choose.
-    may_choose = settings.readouts == AUTO and not settings.noise
-    backbones = distributed.run_on_rank_zero(
-        lambda: _load_backbones(prepared, settings, may_choose)
+    listing = prepared.dataset.listing
+    candidates = resolve_candidates(listing, settings)
+    load_backbone = functools.partial(
+        load_frozen_backbone,
+        runtime=replace(runtime, precision=candidates.settings.precision),
+        pretrained=candidates.settings.pretrained,
+        short_edge=candidates.settings.short_edge,
+        value_ranges=prepared.value_ranges,
     )
-    backbone, sample_count, listing = backbones[0], 0, prepared.dataset.listing
-    if may_choose:
+    backbones = [load_backbone(name, size) for name, size in candidates.backbones]
+    backbone, sample_count = backbones[0], 0
+    if may_choose_features(settings):
         backbone, sample_count = choose_features(listing, backbones, settings.may_adapt)
     elif settings.readouts != AUTO:
         backbone = backbone.select_readouts([settings.readouts])
@@ -70,11 +77,9 @@ def embed_images(prepared: PreparedData, settings: Settings) -> tuple[PreparedDa
         backbone = adapting.build(listing, is_required=bool(settings.adapt))
         sample_count += adapting.computed_count
     extractor = Extractor(backbone)
-    if names := settings.get_cascade_backbones():
+    if names := candidates.cascade_backbones:
         size = backbone.preprocessing.size
-        builder = CascadeBuilder(
-            backbone, lambda name: _load_backbone(name, size, prepared, settings)
-        )
+        builder = CascadeBuilder(backbone, lambda name: load_backbone(name, size))
         extractor = builder.build(listing, names, settings.has_named_cascade)
         sample_count += builder.computed_count
     return embed_with_extractor(prepared, settings, extractor, sample_count)
@@ -93,51 +98,5 @@ def embed_with_extractor(
         values = features.compact_rows()
     by_split = prepared.dataset.divide_by_split(values)
     indexed = values if prepared.reference_classes else by_split["train"]
-    index = distributed.run_on_rank_zero(
-        lambda: FeatureIndex.build(indexed, measured_width=extractor.measured_width)
-    )
+    index = FeatureIndex.build(indexed, measured_width=extractor.measured_width)
     return prepared, Embedding(by_split, index, extractor, sample_count + features.computed)
-
-
-def _load_backbones(
-    prepared: PreparedData, settings: Settings, with_alternatives: bool
-) -> list[FrozenBackbone]:
-    """Those whose weights can be had, which is at least one."""
-    first, size = _get_backbone_settings(settings).get_backbone_and_size()
-    candidates, backbones, errors = [(first, size)], [], []
-    if with_alternatives:
-        candidates += [(name, size) for name in settings.get_alternative_backbones()]
-        detail = settings.get_detail_backbone()
-        if detail and are_images_large(prepared.dataset.listing, detail[1]):
-            candidates.append(detail)
-    for name, size in candidates:
-        try:
-            backbones.append(_load_backbone(name, size, prepared, settings))
-        except WeightsError as error:
-            errors.append(error)
-    if not backbones:
-        raise errors[0]
-    for failure in errors:
-        logger.warning(f"Going on with {' and '.join(b.name for b in backbones)} alone: {failure}.")
-    return backbones
-
-
-def _load_backbone(
-    name: str, size: int | None, prepared: PreparedData, settings: Settings
-) -> FrozenBackbone:
-    own = _get_backbone_settings(settings)
-    options = own.short_edge, own.precision, own.pretrained, settings.device
-    return load_frozen_backbone(name, size, *options, prepared.value_ranges)
-
-
-def _get_backbone_settings(settings: Settings) -> Settings:
-    """A fine-tuning run needs features for the audit alone, which needs a pretrained backbone."""
-    if settings.mode == "frozen":
-        return settings
-    from coteach.models.backbones import PAPER_BACKBONES
-
-    if not settings.pretrained or settings.backbone in PAPER_BACKBONES:
-        return Settings(quality=settings.quality)
-    return Settings(
-        quality=settings.quality, backbone=settings.backbone, image_size=settings.image_size
-    )

@@ -1,28 +1,30 @@
-"""Stage 4: training, and the score on the test split."""
+"""Training, and the trained model's predictions for the test split."""
 
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from coteach import distributed
-from coteach.auditing.auditor import LabelAuditor
+from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.data.class_weights import parse_class_weights
 from coteach.data.dataset import Dataset
-from coteach.data.images import Preprocessing
+from coteach.data.images import Preprocessing, ValueRanges
 from coteach.data.sources import Source, unpack_embedded
 from coteach.errors import UnreadableImageError
 from coteach.inference.engines import run_inference
 from coteach.methods import get_method
-from coteach.models.hardware import choose_precision
+from coteach.models.hardware import choose_inference_precision
 from coteach.models.torch_engine import TorchEngine
+from coteach.parallel import import_in_background
+from coteach.pipeline.analyse import Analysis
 from coteach.pipeline.embed import Embedding
 from coteach.pipeline.evaluate import Evaluation, score_predictions, summarise_accuracy
-from coteach.pipeline.prepare import PreparedData
 from coteach.progress import logger
 from coteach.storage import identity
 from coteach.storage.record import AccuracySummary
@@ -52,6 +54,15 @@ class TrainedModel:
         return summarise_accuracy(labels, self.predicted, [*dataset.classes, *dataset.unseen])
 
 
+class _Images(NamedTuple):
+    """All that fine-tuning needs of a data set."""
+
+    inputs: list[Source]  # the training split, then the val split
+    scored_split: str
+    scored: list[Source]
+    value_ranges: ValueRanges
+
+
 def needs_audit(settings: Settings) -> bool:
     return settings.audit or get_method(settings.method).needs_audit(settings)
 
@@ -60,23 +71,22 @@ def needs_features(settings: Settings) -> bool:
     return needs_audit(settings) or settings.mode == "frozen"
 
 
-def create_store(
-    directory: Path, dataset: Dataset, embedding: Embedding | None, settings: Settings
-) -> Store:
-    digest = identity.compute_data_digest(dataset, embedding.features if embedding else None)
-    run_identity, method = identity.build_identity(settings, digest), get_method(settings.method)
+def create_store(directory: Path, analysis: Analysis, settings: Settings) -> Store:
+    features = analysis.features.features if analysis.features else None
+    run_identity = identity.build_identity(
+        settings, identity.compute_data_digest(analysis.dataset, features)
+    )
+    method = get_method(settings.method)
     stage1 = identity.build_stage1_identity(run_identity, method.regulariser, method.stage1_targets)
     return Store(directory, run_identity, stage1)
 
 
 def fit_model(
-    prepared: PreparedData,
-    embedding: Embedding | None,
-    auditor: LabelAuditor | None,
-    settings: Settings,
-    store: Store,
+    analysis: Analysis, settings: Settings, runtime: Runtime, store: Store
 ) -> TrainedModel:
-    dataset, train = prepared.dataset, prepared.dataset.train
+    dataset, train, embedding = analysis.dataset, analysis.dataset.train, analysis.embedding
+    with import_in_background("torch._dynamo"):  # The optimisers import it next.
+        auditor = analysis.auditor if needs_audit(settings) else None
     groups = train.get_group_ids()
     if embedding:
         groups = auditor.groups_ if auditor else embedding.index.find_groups(train.labels, groups)
@@ -87,15 +97,24 @@ def fit_model(
         groups=groups,
         trusted=train.trusted,
         auditor=auditor,
-        clean=prepared.clean_labels,
+        clean=analysis.prepared.clean_labels,
         class_weights=parse_class_weights(settings.class_weight, dataset),
         sample_weights=train.weights,
     )
     logger.info(f"Training with the method {settings.method}.")
-    if settings.mode == "finetune":
-        return _fit_whole_networks(prepared, labels, settings, store)
-    assert embedding is not None
-    return _fit_heads(dataset, embedding, labels, settings, store)
+    if settings.mode == "frozen":
+        assert embedding is not None
+        return _fit_heads(dataset, embedding, labels, settings, store)
+    split = _select_scored_split(dataset)
+    images = _Images(
+        dataset.train.sources + dataset.splits["val"].sources,
+        split,
+        dataset.splits[split].sources,
+        analysis.prepared.value_ranges,
+    )
+    return distributed.call_on_all_ranks(
+        _fit_whole_networks, images, labels, settings, runtime, store
+    )
 
 
 def _fit_heads(
@@ -109,7 +128,7 @@ def _fit_heads(
     )
     split, backbone = _select_scored_split(dataset), embedding.extractor.backbone
     samples, scored_features = dataset.splits[split], embedding.features[split]
-    if not embedding.extractor.has_graph_precision:  # `evaluate` runs the graph.
+    if not embedding.extractor.runs_graph:  # The reported accuracy is that of `model.onnx`.
         extractor = embedding.extractor.switch_to_graph()
         scored_features = extractor.extract_features(samples.sources, samples.rows.digests).values
     with torch.inference_mode():
@@ -120,21 +139,15 @@ def _fit_heads(
 
 
 def _fit_whole_networks(
-    prepared: PreparedData, labels: Labels, settings: Settings, store: Store
+    images: _Images, labels: Labels, settings: Settings, runtime: Runtime, store: Store
 ) -> TrainedModel:
-    dataset, split = prepared.dataset, _select_scored_split(prepared.dataset)
-    sources = dataset.train.sources + dataset.splits["val"].sources
+    sources, split = images.inputs, images.scored_split
     with tempfile.TemporaryDirectory(prefix="coteach-") as directory:
-        mode = FineTuneMode(
-            unpack_embedded(sources, Path(directory, "images")), settings, prepared.value_ranges
-        )
+        unpacked = unpack_embedded(sources, Path(directory, "images"))
+        mode = FineTuneMode(unpacked, settings, runtime, images.value_ranges)
         result = fit_networks(mode, labels, settings, store)
-    # The precision that `evaluate` uses on this device.
-    precision = "float32" if mode.device.type == "cpu" else choose_precision("auto", mode.device)
-    engine = TorchEngine(result.model, mode.device, precision)
-    predicted, unreadable = _predict_on_ranks(
-        engine, mode.preprocessing, dataset.splits[split].sources
-    )
+    engine = TorchEngine(result.model, mode.device, choose_inference_precision(mode.device))
+    predicted, unreadable = _predict_on_ranks(engine, mode.preprocessing, images.scored)
     result.model.cpu()
     unreadable |= {sources[row]: reason for row, reason in result.unreadable.items()}
     return TrainedModel(

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from coteach.config.runtime import Runtime, resolve_runtime
 from coteach.data.sources import Source
 from coteach.errors import (
     CoteachError,
     UnreadableImageError,
-    build_unknown_name_error,
     summarise_error,
 )
 from coteach.files import hash_file
@@ -21,7 +21,6 @@ from coteach.inference.engines import (
     append_output,
     run_inference,
 )
-from coteach.parallel import count_cores
 from coteach.storage import schema
 from coteach.storage.record import Record, check_unchanged
 
@@ -40,7 +39,7 @@ class Predictor:
             raise CoteachError(f"{directory} is an audit, which has no model; use train for one")
         self.directory, self.record, self.spec = directory, record, record.model
         self.preprocessing = record.preprocessing.to_preprocessing()
-        self._engines: dict[tuple[str, int], Engine] = {}
+        self._engines: dict[tuple[Runtime, int], Engine] = {}
 
     def predict(
         self, sources: Sequence[Source | bytes], device: str
@@ -103,31 +102,30 @@ class Predictor:
         return self.directory / schema.GRAPH
 
     def get_engine(self, device: str, image_count: int) -> Engine:
-        key = device, min(image_count, count_cores())
+        runtime = resolve_runtime(device)
+        key = runtime, min(image_count, runtime.thread_count)
         if key not in self._engines:
-            if device not in {"cpu", "cuda", "mps"}:
-                raise build_unknown_name_error("device", device, ["cpu", "cuda", "mps"])
-            uses_graph = device == "cpu" and self.record.graph_sha256 is not None
+            uses_graph = runtime.device == "cpu" and self.record.graph_sha256 is not None
             self._engines[key] = (
-                self._load_graph(image_count) if uses_graph else self._load_module(device)
+                self._load_graph(runtime, image_count) if uses_graph else self._load_module(runtime)
             )
         return self._engines[key]
 
-    def _load_module(self, device: str) -> Engine:
-        from coteach.models.hardware import choose_device, choose_precision
+    def _load_module(self, runtime: Runtime) -> Engine:
+        from coteach.models.hardware import choose_inference_precision, get_torch_device
         from coteach.models.restore import WithFeatures
         from coteach.models.torch_engine import TorchEngine
 
-        chosen, module = choose_device(device), self.restore_module()
-        precision = "float32" if device == "cpu" else choose_precision("auto", chosen)
+        chosen, module = get_torch_device(runtime), self.restore_module()
+        precision = choose_inference_precision(chosen)
         has_score = self.record.outlier_threshold is not None
         return TorchEngine(WithFeatures(module) if has_score else module, chosen, precision)
 
-    def _load_graph(self, image_count: int) -> Engine:
+    def _load_graph(self, runtime: Runtime, image_count: int) -> Engine:
         path, has_score = self.verify_graph(), self.record.outlier_threshold is not None
         try:
             graph = append_output(path.read_bytes(), JOINED_OUTPUT) if has_score else path
-            engine = OnnxEngine(graph, image_count)
+            engine = OnnxEngine(graph, image_count, runtime.thread_count)
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise CoteachError(f"cannot load {path}: {summarise_error(error)}") from error
         image_size = engine.session.get_inputs()[0].shape[1]

@@ -1,4 +1,4 @@
-"""Stage 1: a listing, with its digests and decisions, as a validated data set."""
+"""A listing, with its digests and decisions, as a validated data set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from coteach.data.dataset import (
     sort_rows,
 )
 from coteach.data.decisions import ImageIndex, Resolution
-from coteach.data.digests import Digests, add_digests
+from coteach.data.digests import add_digests
 from coteach.data.images import ValueRanges
 from coteach.data.listing import Listing
 from coteach.data.noise import inject_noise
@@ -53,9 +53,6 @@ class PreparedData:
         )
         return replace(self, dataset=dataset, unreadable=unreadable)
 
-    def restore_row_order(self, settings: Settings) -> Self:
-        return replace(self, dataset=_build_valid_dataset(self.listing, self.unreadable, settings))
-
     def inject_noise(self, settings: Settings) -> Self:
         if not settings.noise:
             return self
@@ -76,20 +73,7 @@ def prepare_data(
     out: Path | None = None,
     reference: Record | None = None,
 ) -> PreparedData:
-    listing, digests = add_digests(listing, distributed.map_on_ranks)
-    return distributed.run_on_rank_zero(
-        lambda: _prepare_on_one_rank(listing, digests, settings, corrections, out, reference)
-    )
-
-
-def _prepare_on_one_rank(
-    listing: Listing,
-    digests: Digests,
-    settings: Settings,
-    corrections: Corrections | None,
-    out: Path | None,
-    reference: Record | None,
-) -> PreparedData:
+    listing, digests = distributed.call_on_all_ranks(add_digests, listing, distributed.map_on_ranks)
     history, sources = History.open(settings.history), [] if corrections is None else [corrections]
     if settings.history:
         parents = [path.parent for path in (get_default_directory(listing.path), out) if path]

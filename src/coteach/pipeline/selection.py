@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coteach import distributed
 from coteach.auditing.selection import select_blocks, select_candidate
 from coteach.config.readouts import OUTPUT
 from coteach.data.dataset import DROPPED
@@ -17,7 +16,7 @@ from coteach.errors import UnreadableImageError
 from coteach.features.extraction import Features, extract_features
 from coteach.features.frozen import FrozenBackbone
 from coteach.loaders.decoding import decode_item, prefetch_items
-from coteach.pipeline.choices import get_choice_name, read_choice, write_choice
+from coteach.pipeline.choices import get_or_make_choice
 
 RULE_VERSION = 5  # Increment when the audit, or the selection of readouts or backbones, changes.
 SAMPLE_SIZE = 1200
@@ -35,23 +34,22 @@ def choose_features(
     listing: Listing, backbones: Sequence[FrozenBackbone], keep_tokens: bool
 ) -> tuple[FrozenBackbone, int]:
     """One of `backbones`, with its readouts, and how many images it was run on. Review
-    decisions have no part in the choice, so a retrain keeps it, and with it the cached features."""
+    decisions are ignored, so that a retrain keeps the choice and the cached features."""
     sample, labels = draw_sample(listing)
     candidates = [backbone.select_readouts(backbone.available_readouts) for backbone in backbones]
     if sum(len(candidate.readouts) for candidate in candidates) == 1 or len(set(labels)) < 2:
         return backbones[0], 0
     feature_keys = [candidate.get_feature_key() for candidate in candidates]
-    name = get_choice_name(RULE_VERSION, feature_keys, sample, labels)
     features: list[Features] = []
     keep_tokens &= len(sample) >= MIN_ADAPTATION_SIZE
-    if not (choice := read_choice(name, Choice)):
-        features = [
+
+    def choose() -> Choice:
+        features.extend(
             extract_features(sample.sources, c, sample.digests, keep_tokens) for c in candidates
-        ]
-        choice = distributed.run_on_rank_zero(
-            lambda: _select_and_cache(sample, labels, features, candidates)
         )
-        write_choice(name, choice)
+        return _select_and_cache(sample, labels, features, candidates)
+
+    choice = get_or_make_choice((RULE_VERSION, feature_keys), sample, labels, Choice, choose)
     chosen = backbones[choice.backbone_index].select_readouts(choice.readouts)
     return chosen, features[choice.backbone_index].computed if features else 0
 

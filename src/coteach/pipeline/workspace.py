@@ -1,12 +1,10 @@
-"""The surroundings of one run: its locked directory, and what it resumes from."""
+"""A training run's locked directory, and the files that it resumes from."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from coteach import distributed
-from coteach.config.readouts import OUTPUT
 from coteach.config.settings import Settings
 from coteach.data.listing import Listing
 from coteach.errors import CoteachError, format_parameter
@@ -14,8 +12,9 @@ from coteach.methods import get_method, two_stage
 from coteach.storage import schema
 from coteach.storage.directory import check_outside_data, get_default_directory, lock_run_directory
 from coteach.storage.identity import build_identity
+from coteach.storage.migrations.checkpoints import get_checkpoint_version
 from coteach.training.checkpoints import read_metadata
-from coteach.training.store import SORTED_KEY, Store
+from coteach.training.store import Store
 
 
 @dataclass(frozen=True)
@@ -23,16 +22,12 @@ class Workspace:
     directory: Path
     stage1_directory: Path | None
     may_discard_checkpoint: bool
-    has_sorted_rows: bool  # False to resume from format 1
-
-    def adapt_settings(self, settings: Settings) -> Settings:
-        """Format 1 had only the backbone's own output."""
-        return settings if self.has_sorted_rows else replace(settings, readouts=OUTPUT)
+    format_version: int  # of the checkpoint or the stage-1 files that the run continues
 
     def attach_store(self, store: Store) -> Store:
-        store = replace(store, has_sorted_rows=self.has_sorted_rows)
+        store = replace(store, format_version=self.format_version)
         if self.may_discard_checkpoint:
-            distributed.run_on_rank_zero(store.discard_other_checkpoint)
+            store.discard_other_checkpoint()
         if self.stage1_directory is None:
             return store
         return replace(store, stage1_directories=(self.stage1_directory,), stage1_required=True)
@@ -47,20 +42,16 @@ def open_workspace(
     default = get_default_directory(listing.path)
     stage1_directory = _find_stage1_directory(stage1, out or default, settings) if stage1 else None
     identity = build_identity(settings, str(listing.path))
-    with contextlib.ExitStack() as stack:
-
-        def claim_directory() -> Workspace:
-            directory = stack.enter_context(lock_run_directory(out, default, identity, overwrite))
-            # Heads retrain in seconds, so in a default directory a stale checkpoint is no error.
-            may_discard = overwrite or (out is None and settings.mode == "frozen")
-            paths = [
-                *directory.glob(schema.CHECKPOINT),
-                *(stage1_directory.glob(schema.STAGE1) if stage1_directory else ()),
-            ]
-            has_sorted_rows = all(read_metadata(path).get(SORTED_KEY) for path in paths)
-            return Workspace(directory, stage1_directory, may_discard, has_sorted_rows)
-
-        yield distributed.run_on_rank_zero(claim_directory)
+    with lock_run_directory(out, default, identity, overwrite) as directory:
+        # Heads retrain in seconds, so in a default directory a stale checkpoint is no error.
+        may_discard = overwrite or (out is None and settings.mode == "frozen")
+        paths = [
+            *directory.glob(schema.CHECKPOINT),
+            *(stage1_directory.glob(schema.STAGE1) if stage1_directory else ()),
+        ]
+        versions = (get_checkpoint_version(read_metadata(path)) for path in paths)
+        version = min(versions, default=schema.FORMAT_VERSION)
+        yield Workspace(directory, stage1_directory, may_discard, version)
 
 
 def _find_stage1_directory(run: Path, out: Path, settings: Settings) -> Path:

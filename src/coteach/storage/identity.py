@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from coteach.config.settings import Settings
+from coteach.config.settings import Settings, list_settings
+from coteach.config.validation import Stage
 from coteach.data.dataset import Dataset
 from coteach.errors import CoteachError, format_parameter
 
 Identity = dict[str, Any]
 
-# Always present, in this order. A later setting appears only when it is not at its default, so that
-# adding one invalidates nothing.
-FORMAT_1_SETTINGS = (
+# Every identity has these keys, in this order. Any other setting appears only when it is not at its
+# default, so that adding a setting invalidates nothing.
+FIXED_KEYS = (
     *("label_column", "image_column", "group_column", "encoding", "noise", "validation_share"),
     *("clean_validation", "quality", "backbone", "pretrained", "finetune", "image_size"),
     *("short_edge", "channels", "classifier_bias", "method", "seed", "sigma", "forget_rate"),
@@ -30,27 +31,24 @@ FORMAT_1_SETTINGS = (
     *("freeze_batch_norm", "stage2_epochs", "stage2_learning_rate", "stage2_milestones"),
     *("schedule_scale", "flip", "pad", "balanced_subset", "precision"),
 )
-# A run may resume under other values of these.
-EXECUTION_SETTINGS = {"device", "compile", "expect_classes", "history", "image_directory"}
-EXECUTION_SETTINGS |= {"adapt", "cascade"}  # The data's digest covers the features that they give.
-NOT_IN_STAGE1 = {
-    *("method", "forget_rate", "split_batch", "rank_channels", "audit"),
-    *("stage2_epochs", "stage2_learning_rate", "stage2_milestones", "class_weight"),
-}
 DATA_KEY, REGULARISER_KEY, POSTERIOR_TARGETS_KEY = "data", "regulariser", "taught by the audit"
 
 
 def build_identity(settings: Settings, data: str) -> Identity:
     """`data` is the data's path or its digest."""
     changed = [
-        field.name for field in fields(settings) if getattr(settings, field.name) != field.default
+        field.name
+        for field in fields(settings)
+        if field.metadata.get("is_identity", True)
+        and getattr(settings, field.name) != field.default
     ]
-    names = [name for name in (*FORMAT_1_SETTINGS, *changed) if name not in EXECUTION_SETTINGS]
+    names = [*FIXED_KEYS, *changed]
     return {name: getattr(settings, name) for name in names} | {DATA_KEY: data}
 
 
 def build_stage1_identity(identity: Identity, regulariser: str, stage1_targets: str) -> Identity:
-    shared = {key: value for key, value in identity.items() if key not in NOT_IN_STAGE1}
+    later = list_settings(Stage.STAGE2)
+    shared = {key: value for key, value in identity.items() if key not in later}
     return shared | {
         REGULARISER_KEY: regulariser,
         POSTERIOR_TARGETS_KEY: stage1_targets == "posterior",

@@ -18,7 +18,7 @@ from coteach.data.images import Preprocessing
 from coteach.errors import CoteachError, summarise_error
 from coteach.storage import schema
 from coteach.storage.directory import finish_publishing
-from coteach.storage.migrations import migrate_record
+from coteach.storage.migrations.record import migrate_record
 
 ValidationSource = Literal["val split", "held-out labels", "audit", "training labels"]
 

@@ -8,13 +8,14 @@ import torch
 from coteach.auditing.auditor import LabelAuditor
 from coteach.auditing.folds import assign_folds
 from coteach.config.plan import DefaultHyperparameters, make_plan
+from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.config.spec import ModelSpec
 from coteach.loaders.feeds import TokenFeed
 from coteach.methods.base import Task
 from coteach.methods.cross_fitted import CrossFitted
 from coteach.models.adaptation import UpperBlocks
-from coteach.models.hardware import choose_device, choose_precision, preserve_random_state
+from coteach.models.hardware import choose_precision, get_torch_device, preserve_random_state
 from coteach.models.network import Network
 from coteach.models.trunk import Backbone
 from coteach.training.learner import NetworkLearner
@@ -39,17 +40,15 @@ def adapt_blocks(
     tokens: np.ndarray,
     labels: np.ndarray,
     auditor: LabelAuditor,
-    runtime: str,
-    precision: str,
+    runtime: Runtime,
 ) -> AdaptedBlocks | None:
-    """`labels` index `auditor.classes_`. `runtime` and `precision` are the frozen backbone's.
-    None if the groups leave no two halves to train on."""
+    """`labels` index `auditor.classes_`. Returns None if a half is smaller than a batch."""
     folds, posterior = assign_folds(labels, auditor.groups_, 2, 0), auditor.posterior_
     half_size, class_count = int(np.bincount(folds, minlength=2).min()), posterior.shape[1]
     if half_size < DEFAULTS.batch_size:
         return None
-    device = choose_device("cpu" if runtime == "onnx" else runtime)
-    precision, width = choose_precision(precision, device), UpperBlocks(backbone).width
+    device = get_torch_device(runtime)
+    precision, width = choose_precision(runtime.precision, device), UpperBlocks(backbone).width
     settings = Settings(sigma=width, backbone_rate=BLOCK_RATE)
     plan = make_plan(settings, DEFAULTS, half_size, auditor.noise_rate_)
     spec = ModelSpec.from_plan(settings, plan, class_count, 2, CrossFitted.regulariser)

@@ -13,6 +13,7 @@ from torch import nn
 from coteach.auditing.matrix import Matrix
 from coteach.auditing.scaling import Scaling
 from coteach.config.plan import Plan, get_or_default
+from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.config.spec import ModelSpec
 from coteach.data.images import Preprocessing, ValueRanges
@@ -20,7 +21,7 @@ from coteach.data.sources import Source
 from coteach.loaders.feeds import FEATURE_JITTER, FeatureFeed, Feed
 from coteach.loaders.image_feed import ImageFeed
 from coteach.loaders.loader import ImageLoader
-from coteach.models.hardware import autotune_convolutions, choose_device, choose_precision
+from coteach.models.hardware import autotune_convolutions, choose_precision, get_torch_device
 from coteach.models.network import Network, Scaler
 from coteach.training.learner import NetworkLearner
 
@@ -67,7 +68,11 @@ class FrozenMode:
 
 class FineTuneMode:
     def __init__(
-        self, sources: Sequence[Source], settings: Settings, value_ranges: ValueRanges = ()
+        self,
+        sources: Sequence[Source],
+        settings: Settings,
+        runtime: Runtime,
+        value_ranges: ValueRanges = (),
     ) -> None:
         from coteach.models.backbones import get_default_image_size
 
@@ -76,8 +81,8 @@ class FineTuneMode:
         self.preprocessing = Preprocessing(
             size or get_default_image_size(self.backbone), settings.short_edge, value_ranges
         )
-        self.device = choose_device(settings.device)
-        self.precision = choose_precision(settings.precision, self.device)
+        self.device = get_torch_device(runtime)
+        self.precision = choose_precision(runtime.precision, self.device)
 
     def create_scaler(self) -> None:
         return None

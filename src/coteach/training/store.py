@@ -15,34 +15,32 @@ from coteach.training.checkpoints import Groups
 
 History = list[dict[str, Any]]
 
-SORTED_KEY = "sorted_rows"  # Absent in format 1, which trained in the order of the table.
-
 
 @dataclass(frozen=True)
 class Store:
-    """With no `directory` it keeps nothing. An identity is all that a result depends on."""
+    """Saves nothing if `directory` is None. An identity holds all that a result depends on."""
 
     directory: Path | None = None
     identity: dict[str, Any] = field(default_factory=dict)
     stage1_identity: dict[str, Any] = field(default_factory=dict)
     stage1_directories: tuple[Path, ...] = ()  # runs whose stage 1 may be reused
     stage1_required: bool = False
-    has_sorted_rows: bool = True
+    format_version: int = schema.FORMAT_VERSION  # A resumed run keeps that of its checkpoint.
 
     def save_checkpoint(self, groups: Groups, metadata: dict[str, Any], history: History) -> None:
         assert self.directory is not None
         checkpoints.save_tensors(
             self.directory / schema.CHECKPOINT,
             groups,
-            metadata | {"identity": self.identity, SORTED_KEY: self.has_sorted_rows},
+            metadata | {"identity": self.identity, "format_version": self.format_version},
         )
         write_file(
             self.directory / schema.METRICS, "".join(f"{json.dumps(line)}\n" for line in history)
         )
 
     def load_checkpoint(self) -> tuple[Groups, dict[str, Any]] | None:
-        if self.directory is None or not distributed.run_on_rank_zero(
-            (self.directory / schema.CHECKPOINT).exists
+        if self.directory is None or not distributed.broadcast_object(
+            (self.directory / schema.CHECKPOINT).exists()
         ):
             return None
         groups, metadata = checkpoints.load_tensors(self.directory / schema.CHECKPOINT)
@@ -72,7 +70,7 @@ class Store:
                 {
                     "identity": self.stage1_identity,
                     "history": history,
-                    SORTED_KEY: self.has_sorted_rows,
+                    "format_version": self.format_version,
                 },
             )
 

@@ -1,0 +1,124 @@
+"""Features, the audit and the findings: the stage that `train`, `audit` and `compare` share."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from coteach.auditing.auditor import LabelAuditor
+from coteach.auditing.index import FeatureIndex
+from coteach.config.runtime import Runtime
+from coteach.config.settings import Settings
+from coteach.data.dataset import Dataset
+from coteach.errors import CoteachError, format_names
+from coteach.pipeline.audit import audit_labels
+from coteach.pipeline.diagnose import Diagnosis, diagnose_data
+from coteach.pipeline.duplicates import Duplicates, find_duplicates
+from coteach.pipeline.embed import Embedding, FeatureSet, embed_images, embed_with_extractor
+from coteach.pipeline.given_arrays import GivenArray
+from coteach.pipeline.prepare import PreparedData
+from coteach.pipeline.reference import ReferenceRun
+from coteach.pipeline.scoring import SplitScores, score_splits
+from coteach.storage.record import FeatureSource
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A data set with its features. The audit and the findings are computed on first use.
+
+    Attributes:
+        features: None for a fine-tuning run without an audit, and for probabilities alone.
+        probabilities: The user's own, by split.
+        reference: The run whose auditor scores this data, if it is a new batch.
+    """
+
+    prepared: PreparedData
+    seed: int
+    features: FeatureSet | None = None
+    probabilities: Mapping[str, np.ndarray] = field(default_factory=dict)
+    reference: ReferenceRun | None = None
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.prepared.dataset
+
+    @property
+    def embedding(self) -> Embedding | None:
+        """The features, if a backbone computed them."""
+        return self.features if isinstance(self.features, Embedding) else None
+
+    @property
+    def source(self) -> FeatureSource | None:
+        return self.embedding.describe_source() if self.embedding else None
+
+    def reseed(self, settings: Settings) -> Self:
+        """The same features under `settings.seed`, with any noise that `settings` injects."""
+        return replace(self, prepared=self.prepared.inject_noise(settings), seed=settings.seed)
+
+    @functools.cached_property
+    def auditor(self) -> LabelAuditor:
+        if self.reference:
+            return self.reference.auditor
+        index = self.features.index if self.features else None
+        return audit_labels(self.dataset, index, self.seed, self.probabilities.get("train"))
+
+    @functools.cached_property
+    def duplicates(self) -> Duplicates:
+        duplicates = find_duplicates(self.dataset, self.features)
+        if not self.reference:
+            return duplicates
+        known_images = self.reference.find_known_images(self.dataset, self._scores)
+        return duplicates.add_known_images(known_images)
+
+    def diagnose(self) -> Diagnosis:
+        reference_path = str(self.reference.directory) if self.reference else None
+        return diagnose_data(
+            self.dataset, self.auditor, self._scores, self.duplicates, self.source, reference_path
+        )
+
+    @functools.cached_property
+    def _scores(self) -> dict[str, SplitScores]:
+        dataset, is_fitted = self.dataset, not self.reference
+        scores = score_splits(dataset, self.auditor, self.features, self.probabilities, is_fitted)
+        if not scores:
+            raise CoteachError(
+                "no label is a class of the reference run: this data has "
+                f"{format_names(dataset.unseen)}, and that run {format_names(dataset.classes)}"
+            )
+        return scores
+
+
+def analyse_images(
+    prepared: PreparedData,
+    settings: Settings,
+    runtime: Runtime,
+    reference: ReferenceRun | None = None,
+) -> Analysis:
+    """Computes the features: those that suit the data, or those of `reference`."""
+    if reference:
+        extractor = reference.load_extractor(runtime, prepared.value_ranges)
+        prepared, embedding = embed_with_extractor(prepared, settings, extractor)
+    else:
+        prepared, embedding = embed_images(prepared, settings, runtime)
+    return Analysis(prepared, settings.seed, embedding, reference=reference)
+
+
+def analyse_arrays(
+    prepared: PreparedData,
+    settings: Settings,
+    given: Mapping[str, GivenArray],
+    reference: ReferenceRun | None = None,
+) -> Analysis:
+    """`given` holds the user's "features", "probabilities", or both."""
+    listing, dataset, features, probabilities = prepared.listing, prepared.dataset, None, {}
+    if array := given.get("features"):
+        by_split = dataset.divide_by_split(values := array.align_rows(listing, dataset))
+        index = FeatureIndex.build(values if reference else by_split["train"])
+        features = FeatureSet(by_split, index)
+    if array := given.get("probabilities"):
+        class_order = () if listing.is_ordered else listing.class_order
+        array = array.align_classes(dataset.classes, class_order)
+        probabilities = dataset.divide_by_split(array.align_rows(listing, dataset))
+    return Analysis(prepared, settings.seed, features, probabilities, reference)

@@ -1,0 +1,72 @@
+"""A trained model's scores and structure, as part of the run's results."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from msgspec import structs
+
+from coteach.config.plan import apply_plan
+from coteach.config.settings import NO_CASCADE, Settings
+from coteach.pipeline.analyse import Analysis
+from coteach.pipeline.fit import TrainedModel
+from coteach.pipeline.results import RunResults, collect_results
+from coteach.storage.record import InputShape, Leaks, Metrics, Record
+
+
+def collect_model_results(
+    analysis: Analysis, settings: Settings, trained: TrainedModel
+) -> RunResults:
+    results, architecture = (
+        collect_results(analysis, settings, trained.unreadable),
+        trained.backbone,
+    )
+    if settings.finetune:
+        from coteach.models.backbones import get_architecture  # It imports timm.
+
+        architecture = get_architecture(trained.backbone)
+    has_score = settings.audit and not settings.finetune
+    record = structs.replace(
+        results.record,
+        preprocessing=InputShape.from_preprocessing(trained.preprocessing),
+        architecture=architecture,
+        k_star=trained.fit.model.k_star,
+        model=trained.fit.spec,
+        settings=_resolve_settings(settings, trained, results.record),
+        metrics=_compute_metrics(analysis, trained),
+        outlier_threshold=analysis.auditor.config.outlier_threshold if has_score else None,
+    )
+    return replace(results, record=record)
+
+
+def _compute_metrics(analysis: Analysis, trained: TrainedModel) -> Metrics:
+    dataset, fit = analysis.dataset, trained.fit
+    is_leak = analysis.duplicates.get_leak_mask(dataset, trained.scored_split)
+    score, leaks = trained.score_split(dataset, is_leak), None
+    if score and (count := score["leaks"]):
+        leaks = Leaks(count, score["count"] - count, score["accuracy_without_leaks"])
+    test = score if trained.scored_split == "test" else None
+    return Metrics(
+        validation_accuracy=fit.score.accuracy,
+        validated_on=fit.validated_on,
+        accuracy_by_k=[round(accuracy, 5) for accuracy in fit.score.by_k],
+        test_accuracy=test["accuracy"] if test else None,
+        leaks=leaks,
+        reviewed_test_count=test["reviewed"] if test else 0,
+        given_test_accuracy=test["accuracy_on_given_labels"] if test else None,
+        score=trained.score_without_leaks(dataset, is_leak),
+        features_computed=analysis.embedding.computed_count if analysis.embedding else 0,
+        seconds=0,  # Set when the run is saved.
+    )
+
+
+def _resolve_settings(settings: Settings, trained: TrainedModel, record: Record) -> dict[str, Any]:
+    """Settings that reproduce this run, with nothing left to derive."""
+    resolved = replace(
+        apply_plan(settings.resolve_paths(), trained.fit.plan),
+        readouts=",".join(record.readouts),
+        adapt=record.is_adapted,
+        cascade=record.cascade or NO_CASCADE,
+        backbone=trained.backbone,
+        image_size=trained.preprocessing.size,
+    )
+    return asdict(resolved) | {"precision": trained.precision}

@@ -1,0 +1,32 @@
+"""The inputs under which a checkpoint or a stage-1 file of an earlier format can be continued."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from coteach.config.readouts import OUTPUT
+from coteach.config.settings import Settings
+from coteach.data.dataset import Dataset, build_dataset
+from coteach.data.listing import Listing
+from coteach.data.sources import Source
+
+
+def get_checkpoint_version(metadata: Mapping[str, Any]) -> int:
+    """Formats 1 and 2 stored no version. Format 2 added the key `sorted_rows`."""
+    return int(metadata.get("format_version", 2 if metadata.get("sorted_rows") else 1))
+
+
+def migrate_inputs(
+    version: int,
+    dataset: Dataset,
+    settings: Settings,
+    listing: Listing,
+    unreadable: dict[Source, str],
+) -> tuple[Dataset, Settings]:
+    """The data set, and the settings of its features, as a run of format `version` had them.
+
+    Format 1 trained in the order of `listing`, and only on the backbone's own output.
+    """
+    if version > 1:
+        return dataset, settings
+    return build_dataset(listing, unreadable), replace(settings, readouts=OUTPUT)
