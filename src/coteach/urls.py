@@ -19,12 +19,12 @@ def get_protocol(url: str) -> str:
 
 
 def remove_queries(text: str) -> str:
-    """`text` with the query string of each URL in it removed."""
+    """Return `text` with the query string of each URL in it removed."""
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
 def check_no_credentials(path: str) -> None:
-    """A run stores the paths of its data, and messages print them. The error omits `path`."""
+    """Refuse secrets, which a run would store and messages would print. The error omits `path`."""
     if _PASSWORD.search(path) or _QUERY.search(path):
         raise CoteachError(
             "a URL must not contain a password, a token or a query string, because the run would "

@@ -9,12 +9,20 @@ import zipfile
 
 import pytest
 from support import CLASSES, read_rows
-from support.archiving import encode_png, make_class_files, make_samples, read_tree, write_archive
+from support.archiving import (
+    encode_png,
+    make_class_files,
+    make_samples,
+    read_tree,
+    write_archive,
+    write_legacy_archive,
+)
 
 import coteach
 from coteach.config import limits
 from coteach.data.images import make_thumbnail
-from coteach.data.sources import filesystem, read_bytes
+from coteach.data.sources import read_bytes
+from coteach.data.sources.store import Store
 
 both_formats = pytest.mark.parametrize("suffix", [".zip", ".tar"])
 
@@ -51,7 +59,7 @@ def test_an_archive_gives_the_run_of_its_directory(
 
     # A stored run reads its images by their offsets, and must notice that those have moved.
     write_archive(path, dict(reversed(read_tree(photos).items())))
-    filesystem.clear_caches()
+    Store().activate()
     for row in range(len(run.findings)):
         content = (photos / run.findings.get_cell("image", row)).read_bytes()
         assert read_bytes(run.findings.get_source(row)) == content
@@ -210,6 +218,54 @@ def test_zip_files_of_other_writers(tmp_path):
     (tmp_path / "a.zip").write_bytes(stream.getvalue().replace(b"grXXn", "grün".encode()))
     result = coteach.inspect(tmp_path / "a.zip", decode_all=True)
     assert result["classes"] == {name: {"train": 2} for name in ("red", "grün", "blue")}
+
+
+def make_named_classes(classes):
+    return {f"photos/{name}/{n}.png": encode_png(n, 0) for n, name in enumerate(classes)}
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp932", ["表示", "表面", "ソファ"]),  # A second byte is a backslash.
+        ("cp932", ["ア", "ヂ"]),  # The second bytes are `A` and `a`.
+        ("big5", ["功能", "許可"]),
+        ("gbk", ["猫", "dog"]),  # These bytes are also valid UTF-8.
+        ("cp866", ["кошка", "собака"]),
+    ],
+)
+def test_the_encoding_setting_decodes_names(suffix, encoding, classes, tmp_path):
+    path = write_legacy_archive(tmp_path / f"a{suffix}", make_named_classes(classes), encoding)
+    if encoding in ("cp932", "big5"):
+        with pytest.raises(coteach.CoteachError, match="are not UTF-8; set encoding"):
+            coteach.inspect(path)
+    result = coteach.inspect(path, encoding=encoding, decode_all=True)
+    assert result["classes"] == {name: {"train": 1} for name in classes}
+
+
+def test_zip_names_default_to_cp437_and_a_wrong_encoding_is_refused(tmp_path):
+    path = write_legacy_archive(tmp_path / "a.zip", make_named_classes(["grün", "rot"]), "cp437")
+    assert list(coteach.inspect(path)["classes"]) == ["grün", "rot"]
+    for encoding, message in (("cp1252", "not cp1252 text"), ("cp0", "unknown encoding 'cp0'")):
+        with pytest.raises(coteach.CoteachError, match=message):
+            coteach.inspect(path, encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_the_encoding_of_a_table_leaves_utf8_names_alone(encoding, tmp_path):
+    files = make_named_classes(["grün", "rot"])
+    files["labels.csv"] = make_table(files).decode().encode(encoding)
+    path = write_legacy_archive(tmp_path / "a.zip", files, "utf-8")
+    assert coteach.inspect(path / "labels.csv", encoding=encoding)["used"] == 2
+
+
+def test_predict_reads_names_in_the_given_encoding(finished_run, tmp_path):
+    path = write_legacy_archive(tmp_path / "a.zip", make_named_classes(["表示", "表面"]), "cp932")
+    predictions = coteach.load(finished_run).predict(
+        [path, path / "photos/表面/1.png"], encoding="cp932"
+    )
+    assert [prediction.label for prediction in predictions] == ["red", "green", "green"]
 
 
 def test_links_and_paths_cannot_leave_a_tar_file(tmp_path):

@@ -106,7 +106,7 @@ def test_formats(kind):
 
 
 def test_heic(request):
-    assert_decodes_to((request.path.parent / "fixtures/photo.heic").read_bytes(), PHOTO, 6)
+    assert_decodes_to((request.path.parents[1] / "fixtures/photo.heic").read_bytes(), PHOTO, 6)
 
 
 def test_an_animation_gives_its_first_frame():

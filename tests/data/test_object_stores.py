@@ -19,11 +19,12 @@ from support import CLASSES, read_rows, run_cli
 from support import review as review_support
 from support.archiving import encode_png, make_class_files, make_samples, read_tree, write_archive
 from support.s3_server import S3Server
-from support.training import run_torchrun
 
 import coteach
+from coteach.data.digests import add_digests
 from coteach.data.listing import ReadOptions
-from coteach.data.sources import filesystem, read_bytes, remote_file
+from coteach.data.sources import read_bytes, remote_file
+from coteach.data.sources.store import Store
 from coteach.pipeline.read import read_data
 
 PHOTOS, PAGE_SIZE = "s3://data/photos", 25
@@ -52,7 +53,6 @@ def running_server(photos, tmp_path_factory):
         server.put_objects("data", read_tree(photos, "photos/") | {"photos/red/": b""})
         server.put_objects("data", make_class_files(prefix="small/"))
         yield server
-        filesystem.clear_caches()
         server.server.shutdown()
 
 
@@ -204,35 +204,31 @@ def test_archives_and_parquet_in_a_bucket(s3, tiny, tmp_path, monkeypatch):
 
     # As the review page does: one request for an image, without the shard's index.
     findings = coteach.audit("s3://data/shards", tmp_path / "run", **tiny).findings
-    filesystem.clear_caches()
+    Store().activate()
     s3.requests.clear()
     name = findings.get_cell("image", 0).removeprefix("0.tar/")
     assert read_bytes(findings.get_source(0)) == samples[name]
     assert len(s3.list_downloads()) == 1
 
 
-def test_ranks_share_out_the_reading(s3, tiny, tmp_path):
+def test_ranks_divide_the_reading(s3, tmp_path):
     for n in range(2):
         write_archive(tmp_path / f"ranks/{n}.tar", make_samples(9, 5000 + 100 * n))
     s3.put_objects("data", read_tree(tmp_path))
-    (tmp_path / "script.py").write_text(
-        "import os, coteach\n"
-        "os.environ['AWS_ACCESS_KEY_ID'] = 'rank' + os.environ['RANK']\n"
-        f"coteach.train('s3://data/ranks', {str(tmp_path / 'run')!r}, method='ce', audit=False,"
-        f" readouts='output', epochs=1, **{tiny!r})"
-    )
-    run_torchrun(tmp_path / "script.py")
-    downloads = s3.list_downloads()
-    scans = {(r.access_key, r.path) for r in downloads if r.range.startswith("bytes=0-")}
-    assert scans == {("rank0", "/data/ranks/0.tar"), ("rank1", "/data/ranks/1.tar")}
-    # Each rank reads half of the images for their digests, and half for their features.
-    images = Counter(r.access_key for r in downloads if _count_bytes(r.range) < 4000)
-    assert images["rank1"] == 18 and sum(images.values()) == 36
+    downloads = []
 
+    def map_on_two_ranks(function, items):
+        results, middle = [], len(items) // 2
+        for part in (items[:middle], items[middle:]):
+            s3.requests.clear()
+            results.append(function(part))
+            downloads.append({request.path for request in s3.list_downloads()})
+        return results
 
-def _count_bytes(header):
-    first, last = map(int, header.removeprefix("bytes=").split("-"))
-    return last - first + 1
+    listing = read_data("s3://data/ranks", ReadOptions(map_slices=map_on_two_ranks))
+    assert len(set(add_digests(listing, map_on_two_ranks)[0].rows.digests)) == 18
+    # Each rank scans one shard, and then computes the digests of that shard's images.
+    assert downloads == [{"/data/ranks/0.tar"}, {"/data/ranks/1.tar"}] * 2
 
 
 @pytest.mark.parametrize(

@@ -41,9 +41,28 @@ def write_archive(path, files, compression=zipfile.ZIP_DEFLATED):
             for name, content in files.items():
                 archive.writestr(name, content)
         return path
-    with tarfile.open(path, "w") as archive:
-        for name, content in files.items():
+    return write_tar(path, files.items())
+
+
+def write_tar(path, members):
+    """`members` holds (name, content) pairs, whose names may repeat."""
+    with tarfile.open(path, "w", encoding="utf-8") as archive:
+        for name, content in members:
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
+    return path
+
+
+def write_legacy_archive(path, files, encoding):
+    """Store the names in `encoding`, with no flag that declares it."""
+    raw_names = [name.encode(encoding) for name in files]
+    if path.suffix == ".tar":
+        names = [name.decode(errors="surrogateescape") for name in raw_names]
+        return write_tar(path, zip(names, files.values(), strict=True))
+    placeholders = [f"{n}Z".ljust(len(name), "Q") for n, name in enumerate(raw_names, 100)]
+    content = write_archive(path, dict(zip(placeholders, files.values(), strict=True))).read_bytes()
+    for placeholder, name in zip(placeholders, raw_names, strict=True):
+        content = content.replace(placeholder.encode(), name)
+    path.write_bytes(content)
     return path

@@ -1,4 +1,4 @@
-"""`Run.to_dataset`: a run's images with cleaned targets, for a training loop of one's own."""
+"""`Run.to_dataset`: a run's images with cleaned targets, for a custom training loop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,25 @@ _FULL_SIZE = 2**30
 
 
 class CleanedDataset(torch.utils.data.Dataset[tuple[Any, torch.Tensor]]):
-    """Items are an RGB image, or what `transform` makes of it, and a probability for each class."""
+    """The labelled images of one split, as `Run.to_dataset` returns them.
+
+    An item is a pair: the RGB image, or the result of `transform` on it, and a float tensor with a
+    probability for each class. Indexing raises `CoteachError` if the image is no longer readable.
+
+    Args:
+        findings: The run's findings, which hold the sources and the targets.
+        split: "train", "val" or "test".
+        transform: A function that is applied to each PIL image, or None.
+        value_ranges: The run's scale for images of more than 8 bits.
+
+    Attributes:
+        classes: The class names, in the order of a target's entries.
+        names: The name of each item's image.
+        transform: The `transform` argument, which may be replaced.
+
+    Raises:
+        CoteachError: The run stores no targets, or `split` has no labelled images.
+    """
 
     def __init__(
         self,

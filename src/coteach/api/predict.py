@@ -1,4 +1,4 @@
-"""`Run.predict`: what counts as an image, and what is said of it."""
+"""`Run.predict`: the accepted inputs, and the prediction for each image."""
 
 import os
 import posixpath
@@ -13,9 +13,8 @@ from coteach.data import tables
 from coteach.data.images import encode_image
 from coteach.data.listing import ReadOptions, Row, escape_file_name
 from coteach.data.sources import Source, add_extent, filesystem
-from coteach.data.sources.paths import (
-    parse_path,
-)
+from coteach.data.sources.paths import parse_path
+from coteach.data.sources.store import Store
 from coteach.data.walk import walk_directory
 from coteach.errors import CoteachError, UnreadableImageError, format_parameter
 from coteach.pipeline.predictor import Predictor
@@ -24,11 +23,24 @@ from coteach.urls import is_url
 
 
 class Prediction(NamedTuple):
-    image: str  # `#` and its position, for an image that came without a name
-    label: str  # empty if the image cannot be read
-    confidence: float  # NaN if it cannot
+    """The result of `Run.predict` for one image.
+
+    Attributes:
+        image: The image's path or name, or `#` and its index if it was passed without one.
+        label: The most probable class. It is empty if the image cannot be read.
+        confidence: The probability of `label`. It is NaN if the image cannot be read.
+        problem: The reason why the image cannot be read, or an empty string.
+        out_of_distribution: Whether `outlier_score` exceeds the run's threshold. It is None if
+            the run has no threshold, or if the image cannot be read.
+        outlier_score: A score that is higher for images unlike the training images, or None.
+        probabilities: The probabilities of the `top_k` classes, in descending order.
+    """
+
+    image: str
+    label: str
+    confidence: float
     problem: str = ""
-    out_of_distribution: bool | None = None  # None if the run cannot tell
+    out_of_distribution: bool | None = None
     outlier_score: float | None = None
     probabilities: dict[str, float] = {}
 
@@ -42,6 +54,7 @@ class _Input(NamedTuple):
 def predict_images(
     predictor: Predictor, images: Any, options: ReadOptions, top_k: int | None, device: str
 ) -> list[Prediction]:
+    """Implement `Run.predict`, which documents the arguments."""
     if top_k is not None and top_k < 1:
         raise CoteachError(f"{format_parameter('top_k')} must be at least 1, not {top_k}")
     is_pixels = isinstance(images, np.ndarray) and (
@@ -49,7 +62,7 @@ def predict_images(
     )
     is_several = isinstance(images, list | tuple | Iterator | np.ndarray) and not is_pixels
     given = list(images) if is_several else [images]
-    filesystem.clear_caches()
+    Store(options.encoding).activate()
     filesystem.prefetch_files(str(parse_path(i)) for i in given if isinstance(i, str) and is_url(i))
     items = enumerate(given)
     inputs = [found for position, item in items for found in _list_inputs(item, position, options)]
@@ -119,4 +132,4 @@ def _list_rows(item: Any, options: ReadOptions) -> Iterable[Row]:
         )
     if path.is_dir() or path.suffix.lower() in {*tables.SUFFIXES, *tables.TOOL_SUFFIXES, ".bin"}:
         return read_data(str(path), options).rows
-    return [Row(escape_file_name(given_path), Source(str(path)))]
+    return [Row(escape_file_name(given_path), add_extent(Source(str(path))))]

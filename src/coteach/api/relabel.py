@@ -34,6 +34,7 @@ def relabel_data(
     drop_duplicates: bool,
     drop_leaks: bool,
 ) -> dict[str, int]:
+    """Implement `Run.relabel`, which documents the arguments."""
     parameter = format_parameter("threshold")
     if threshold is not None and not 0 < threshold <= 1:
         raise CoteachError(f"{parameter} must be above 0 and at most 1, not {threshold}")
@@ -65,7 +66,9 @@ def relabel_data(
     if threshold is not None:
         suggestions = _select_suggestions(Findings.read(directory, record.classes), threshold)
         is_batch = bool(record.audit and record.audit.reference_run)
-        changes = _keep_untouched(suggestions, file.images, listing, set(outdated), is_batch)
+        changes = _filter_applicable_suggestions(
+            suggestions, file.images, listing, set(outdated), is_batch
+        )
     decided_names = decisions.expand_to_copies(images)
     for row, given_label in zip(decided.rows, listing.rows.labels, strict=True):
         if row.name in decided_names:
@@ -98,7 +101,7 @@ def _select_suggestions(findings: Findings, threshold: float) -> dict[str, str]:
     return {findings.get_cell("image", row): findings.classes[suggested[row]] for row in rows}
 
 
-def _keep_untouched(
+def _filter_applicable_suggestions(
     suggestions: dict[str, str],
     audited: ImageIndex,
     listing: Listing,
@@ -112,8 +115,8 @@ def _keep_untouched(
         digest = audited.digests[audited.row_by_name[name]]
         rows = [listing.rows[index] for index in images.find_rows(digest)]
         label = images.matcher.find_class(suggestion) or (suggestion if is_batch else None)
-        is_untouched = images.find_classes(digest) == audited.find_classes(digest)
-        if label and is_untouched and not any(row.reviewed or row.name in outdated for row in rows):
+        is_unchanged = images.find_classes(digest) == audited.find_classes(digest)
+        if label and is_unchanged and not any(row.reviewed or row.name in outdated for row in rows):
             votes = Counter(row.name for row in rows)
             changed = (
                 row

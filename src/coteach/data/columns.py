@@ -80,7 +80,7 @@ def find_image_column(table: Table, options: ReadOptions) -> str:
 
 
 def find_optional_columns(table: Table, options: ReadOptions) -> dict[str, str]:
-    """By role: the group, annotator and weight columns that there are."""
+    """Return the group, annotator and weight columns that exist, by role."""
     given = {
         "group": options.group_column,
         "annotator": options.annotator_column,
@@ -107,7 +107,7 @@ def read_weights(table: Table, column: str) -> list[str]:
 
 
 def find_label_columns(table: Table, options: ReadOptions, taken: list[str]) -> list[str]:
-    """One column of labels, or several one-hot columns."""
+    """Return one column of labels, or several one-hot columns."""
     if options.label_column:
         return [find_column(table, options.label_column)]
     named = find_default_columns(table, options, "label") or table.find_columns(LABEL_NAMES)
@@ -129,7 +129,7 @@ def find_label_columns(table: Table, options: ReadOptions, taken: list[str]) -> 
 
 
 def has_columns(table: Table, roles: dict[str, str]) -> bool:
-    """Whether `table` has the label columns that another table had."""
+    """Return whether `table` has the label columns that another table had."""
     names = [roles["label"]] if "label" in roles else roles.get("one-hot", "").split(", ")
     return bool(table.find_columns([*names, *LABEL_NAMES]))
 

@@ -16,7 +16,7 @@ from coteach.data.labels import ClassMatcher, normalise_label
 from coteach.data.listing import Listing, Rows
 from coteach.data.masks import MASK
 from coteach.data.sources import Source, filesystem, stat_file
-from coteach.data.walk import HIDDEN
+from coteach.data.walk import EXTRA_IMAGE, HIDDEN
 from coteach.errors import CoteachError, UnreadableImageError, format_parameter
 
 UNLABELLED = -1
@@ -42,7 +42,7 @@ class Samples:
 
     @functools.cached_property
     def original(self) -> np.ndarray:
-        """The labels before any correction."""
+        """Return the labels before any correction."""
         labels = self.labels.copy()
         labels[list(self.votes)] = [_find_majority(row_votes) for row_votes in self.votes.values()]
         return labels
@@ -92,7 +92,7 @@ class Dataset:
 
 
 def find_unusable_files(rows: Rows) -> dict[Source, str]:
-    """The images that are missing, empty or too large, found without opening any."""
+    """Return the images that are missing, empty or too large, found without opening any."""
     problems = {}
     filesystem.prefetch_files(source.path for source in rows.sources)
     for row in rows:
@@ -118,14 +118,14 @@ def build_dataset(listing: Listing, unreadable: Mapping[Source, str]) -> Dataset
     for label, count in Counter(rows.labels[i] for i in usable).items():
         spellings[make_key(label)][label] = count
     merged = {key: list(counts) for key, counts in spellings.items() if key and len(counts) > 1}
-    in_force = {(rows.reviewed[i] or rows.labels[i], rows.splits[i]) for i in usable}
-    for label, _ in sorted(in_force):
+    effective_labels = {(rows.reviewed[i] or rows.labels[i], rows.splits[i]) for i in usable}
+    for label, _ in sorted(effective_labels):
         spellings[make_key(label)][label] += 0  # A correction takes the data's spelling.
     display_names = {
         key: spellings[key].most_common(1)[0][0].strip()
-        for key in {make_key(label) for label, _ in in_force} - {""}
+        for key in {make_key(label) for label, _ in effective_labels} - {""}
     }
-    trained = {make_key(label) for label, split in in_force if split == "train"}
+    trained = {make_key(label) for label, split in effective_labels if split == "train"}
     declared_order = {make_key(name): position for position, name in enumerate(listing.class_order)}
     keys = sorted(
         display_names,
@@ -156,7 +156,7 @@ def build_dataset(listing: Listing, unreadable: Mapping[Source, str]) -> Dataset
 
 
 def adopt_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
-    """The same data under another run's classes. Its other labels become unseen classes."""
+    """Return the same data under another run's classes. Its other labels become unseen classes."""
     find_class, names = ClassMatcher(classes).find_class, [*dataset.classes, *dataset.unseen]
     unseen = [name for name in names if not find_class(name)]
     indices = {name: index for index, name in enumerate([*classes, *unseen])}
@@ -165,7 +165,7 @@ def adopt_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
         split: Samples(
             samples.rows,
             mapping[samples.labels],
-            {row: mapping[cast].tolist() for row, cast in samples.votes.items()},
+            {row: mapping[votes].tolist() for row, votes in samples.votes.items()},
         )
         for split, samples in dataset.splits.items()
     }
@@ -194,7 +194,7 @@ def check_trainable(dataset: Dataset) -> None:
 
 
 def check_mostly_readable(skipped: list[Skipped], used: int) -> None:
-    skipped = [item for item in skipped if item.reason not in {DROPPED, HIDDEN, MASK}]
+    skipped = [item for item in skipped if item.reason not in {DROPPED, EXTRA_IMAGE, HIDDEN, MASK}]
     if len(skipped) > used:
         reason = Counter(item.reason for item in skipped).most_common(1)[0][0]
         example = next(item.image for item in skipped if item.reason == reason)
@@ -233,17 +233,17 @@ def _build_samples(rows: Rows, indices: list[int], index: Mapping[str, int]) -> 
 
 
 def _find_majority(votes: list[int]) -> int:
-    """A tie goes to the first."""
+    """Return the most frequent vote, and the earliest of them in a tie."""
     return max(votes, key=votes.count, default=UNLABELLED)
 
 
 def _make_natural_sort_key(key: str) -> list[tuple[int, str]]:
-    """Sorts `2` before `10`."""
+    """Return a key that sorts `2` before `10`."""
     return [(len(part), part) if part.isdigit() else (99, part) for part in re.split(r"(\d+)", key)]
 
 
 def sort_rows(listing: Listing) -> Listing:
-    """An order that does not depend on the table's. Tied votes get an arbitrary, unbiased one."""
+    """Sort independently of the table's order. Tied votes get a pseudo-random order."""
     rows = listing.rows
 
     def make_sort_key(index: int) -> tuple[str, bytes, bytes]:

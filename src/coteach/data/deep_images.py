@@ -15,7 +15,7 @@ from coteach.errors import UnreadableImageError
 Kind = Literal["integer", "float"]
 ValueRange = tuple[float, float]
 
-CLIPPED_SHARE = 0.001  # at each end of the range
+CLIPPED_FRACTION = 0.001  # at each end of the range
 MAX_SAMPLED_VALUES = 50_000  # per image
 SENTINEL_GAP = 10  # A value this many ranges away from all others marks "no data", or is a fault.
 
@@ -24,7 +24,7 @@ _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def find_deep_kind(content: bytes) -> Kind | None:
-    """From the header. Pillow would drop the low bits of these, or cannot open them."""
+    """Detect over 8 bits a channel from the header. Pillow truncates or rejects such images."""
     if content.startswith(b"\x89PNG"):
         return "integer" if content[24:25] == b"\x10" else None  # IHDR's bit depth
     if header := _PNM_HEADER.match(content):
@@ -40,7 +40,7 @@ def find_deep_kind(content: bytes) -> Kind | None:
 
 
 def read_deep_values(content: bytes) -> tuple[np.ndarray, np.ndarray | None, int]:
-    """(H, W, 1 or 3) values that rise with brightness, alpha from 0 to 1, and the orientation."""
+    """Return (H, W, 1 or 3) intensities, alpha from 0 to 1, and the orientation."""
     has_alpha, is_inverted = None, False
     if content.startswith(_TIFF_MAGIC):
         import tifffile
@@ -79,7 +79,7 @@ def check_pixel_count(count: int) -> None:
 
 
 def sample_values(values: np.ndarray) -> np.ndarray:
-    """Finite values, without a sentinel such as −9999 or a hot pixel."""
+    """Sample finite values, without a sentinel such as −9999 or a hot pixel."""
     sample = values.ravel()[:: 1 + values.size // MAX_SAMPLED_VALUES].astype(float)
     sample = sample[np.isfinite(sample)]
     for _ in range(2 * (len(levels := np.unique(sample)) > 4)):
@@ -97,7 +97,7 @@ def estimate_value_range(samples: Sequence[np.ndarray], kind: Kind) -> ValueRang
     values = np.concatenate([*samples, np.empty(0)])
     if not len(values):
         return 0, 1
-    low, high = np.quantile(values, [CLIPPED_SHARE, 1 - CLIPPED_SHARE]).tolist()
+    low, high = np.quantile(values, [CLIPPED_FRACTION, 1 - CLIPPED_FRACTION]).tolist()
     if low == high:  # Sparse or constant images.
         low, high = min(float(values.min()), 0), float(values.max())
     if low < 0 or low > 0.75 * high:
@@ -110,7 +110,7 @@ def estimate_value_range(samples: Sequence[np.ndarray], kind: Kind) -> ValueRang
 
 
 def convert_deep_image(content: bytes, kind: Kind, value_range: ValueRange | None) -> Image.Image:
-    """In 8 bits. Without a `value_range`, the image's own values give one."""
+    """Convert to 8 bits. If `value_range` is None, it is estimated from the image."""
     values, alpha, orientation = read_deep_values(content)
     low, high = value_range or estimate_value_range([sample_values(values)], kind)
     scaled = np.nan_to_num(

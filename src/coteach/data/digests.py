@@ -5,21 +5,24 @@ import hashlib
 import itertools
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from coteach import cache, progress
 from coteach.data.deep_images import Kind, find_deep_kind
 from coteach.data.listing import Listing
-from coteach.data.sources import Source, filesystem, is_remote_file, read_bytes, stat_file
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources import Source, filesystem, read_sources, sort_for_reading, stat_file
+from coteach.data.sources.store import get_store
 from coteach.errors import UnreadableImageError
 from coteach.parallel import SliceMapper, map_ordered, map_unsliced
 from coteach.urls import is_url
 
 INDEX_NAME = "digests-1.sqlite"
 CHUNK_SIZE = 500
+LOCK_TIMEOUT = 30  # in seconds
+
+_SCHEMA = "CREATE TABLE IF NOT EXISTS digests (key PRIMARY KEY, stamp, digest, kind) WITHOUT ROWID"
 
 
 class Digests(NamedTuple):
@@ -30,7 +33,7 @@ class Digests(NamedTuple):
 
 class Entry(NamedTuple):
     key: bytes  # of the source
-    stamp: str  # of the file's state; empty if that cannot be relied on
+    version: str  # of the file; empty if it has no reliable one
     digest: bytes = b""
     deep_kind: Kind | None = None
     problem: str = ""
@@ -52,8 +55,7 @@ def add_digests(
 
 
 def compute_digests(sources: Iterable[Source], map_slices: SliceMapper = map_unsliced) -> Digests:
-    # Parquet must be read in order.
-    result, *others = map_slices(_read_digests, sorted(set(sources)))
+    result, *others = map_slices(_read_digests, sort_for_reading(set(sources)))
     for other in others:
         result.values.update(other.values)
         result.deep_kinds.update(other.deep_kinds)
@@ -72,9 +74,10 @@ def _read_digests(sources: Sequence[Source]) -> Digests:
             chunks = (
                 _look_up_chunk(index, chunk) for chunk in itertools.batched(group, CHUNK_SIZE)
             )
-            for known, fresh in (map_ordered if is_local else map)(_read_missing, chunks):
+            read_missing = get_store().bind_function(_read_missing)
+            for known, fresh in (map_ordered if is_local else map)(read_missing, chunks):
                 with contextlib.suppress(sqlite3.Error), index:  # The index only saves time.
-                    rows = [entry[:4] for entry in fresh.values() if entry.digest and entry.stamp]
+                    rows = [entry[:4] for entry in fresh.values() if entry.digest and entry.version]
                     index.executemany("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
                 for source, entry in (known | fresh).items():
                     if entry.problem:
@@ -87,19 +90,25 @@ def _read_digests(sources: Sequence[Source]) -> Digests:
     return result
 
 
-@contextlib.contextmanager
-def _open_index() -> Iterator[sqlite3.Connection]:
+def _open_index() -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    """Open the index. It only saves time, so an unusable one is replaced by one in memory."""
     path = cache.get_cache_root() / INDEX_NAME
-    with contextlib.closing(sqlite3.connect(path, timeout=30)) as index:
+    with contextlib.ExitStack() as stack:
         try:
-            index.execute("PRAGMA synchronous = OFF")
-            index.execute(
-                "CREATE TABLE IF NOT EXISTS digests "
-                "(key PRIMARY KEY, stamp, digest, kind) WITHOUT ROWID"
+            index = stack.enter_context(
+                contextlib.closing(sqlite3.connect(path, timeout=LOCK_TIMEOUT))
             )
-        except sqlite3.DatabaseError:
-            path.unlink(missing_ok=True)  # The next run builds it again.
-        yield index
+            index.execute("PRAGMA synchronous = OFF")
+            index.execute(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            stack.close()
+            # A locked index, or one on a full disk, is intact. The next run rebuilds a corrupt one.
+            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                path.unlink(missing_ok=True)
+            index = sqlite3.connect(":memory:")
+            index.execute(_SCHEMA)
+        stack.pop_all()
+    return contextlib.closing(index)
 
 
 def _look_up_chunk(index: sqlite3.Connection, sources: Sequence[Source]) -> dict[Source, Entry]:
@@ -114,7 +123,7 @@ def _look_up_chunk(index: sqlite3.Connection, sources: Sequence[Source]) -> dict
 
 
 def _describe_source(source: Source) -> Entry:
-    fields = tuple(source) if source.extent else source[:-1]  # Keys from before `extent` hold.
+    fields = tuple(source) if source.extent else source[:-1]  # as in existing indexes
     key = hashlib.blake2b(os.fsencode(repr(fields)), digest_size=16).digest()
     try:
         return Entry(key, stat_file(source).version)
@@ -123,21 +132,20 @@ def _describe_source(source: Source) -> Entry:
 
 
 def _read_missing(entries: dict[Source, Entry]) -> tuple[dict[Source, Entry], dict[Source, Entry]]:
-    """The entries that were known, and those that had to be read."""
-    missing = [item for item in entries.items() if not item[1].digest and not item[1].problem]
-    is_remote = any(is_remote_file(source) for source, _ in missing[:1])
-    fresh = dict(map_requests(_read_entry, missing, is_remote))
+    """Return the entries that the index had, and those whose files had to be read."""
+    missing = [source for source, entry in entries.items() if not (entry.digest or entry.problem)]
+    fresh = {
+        source: _complete_entry(entries[source], source, content)
+        for source, content in zip(missing, read_sources(missing), strict=True)
+    }
     return {source: entry for source, entry in entries.items() if source not in fresh}, fresh
 
 
-def _read_entry(item: tuple[Source, Entry]) -> tuple[Source, Entry]:
-    source, entry = item
-    try:
-        content = read_bytes(source)
-    except UnreadableImageError as error:
-        return source, entry._replace(problem=str(error))
+def _complete_entry(entry: Entry, source: Source, content: bytes | UnreadableImageError) -> Entry:
+    if isinstance(content, UnreadableImageError):
+        return entry._replace(problem=str(content))
     deep_kind = None
     with contextlib.suppress(Exception):  # Decoding reports a damaged header.
         deep_kind = find_deep_kind(content)
     digest = cache.compute_digest(content + source.box.encode())
-    return source, entry._replace(digest=digest, deep_kind=deep_kind)
+    return entry._replace(digest=digest, deep_kind=deep_kind)

@@ -1,4 +1,4 @@
-"""A pandas frame or a Hugging Face data set as a Parquet file, which the table reader takes."""
+"""A pandas frame or a Hugging Face data set as a Parquet file, which the table reader reads."""
 
 import hashlib
 import json
@@ -14,9 +14,7 @@ from coteach.data import columns
 from coteach.data.images import encode_image
 from coteach.data.listing import ReadOptions
 from coteach.data.locate import locate_files
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell, normalise_header
 from coteach.errors import CoteachError
 from coteach.files import write_file
@@ -121,7 +119,7 @@ def _add_split_column(table: pa.Table, split: str | None) -> pa.Table:
 def _add_located_column(
     table: pa.Table, column: str, base: DataPath, is_required: bool
 ) -> pa.Table:
-    """Names stay as the frame spells them; the files that they mean go in a column beside."""
+    """Add a column with the file that each name resolves to. The names stay unchanged."""
     cells = [format_cell(cell).strip() for cell in table[column].to_pylist()]
     files = locate_files(set(filter(None, cells)), base, None, False, is_required)
     located = [paths[0] if len(paths := files.get(cell, [])) == 1 else "" for cell in cells]

@@ -35,5 +35,5 @@ def find_roboflow_name(name: str) -> str:
 
 
 def _find_roboflow_group(name: str, label: str) -> str:
-    """With the label, because sources in different class directories often share a name."""
+    """The group includes the label, because sources of different classes often share a name."""
     return f"{label}/{source}" if (source := find_roboflow_name(name)) else ""

@@ -73,7 +73,7 @@ class Preprocessing:
         )
 
     def get_resize_geometry(self, size: tuple[int, int]) -> tuple[tuple[int, int], Box]:
-        """For an image of `size`: its resized (width, height), and the region that is resized."""
+        """Return the resized (width, height) of an image of `size`, and the region to resize."""
         if not self.short_edge:
             return (self.size, self.size), (0, 0, *size)
         # A very elongated image would grow without bound, so it is first cropped to 4:1.
@@ -102,7 +102,7 @@ class Preprocessing:
 def decode_image(
     content: bytes, min_side: int, raw_side: int = 0, value_ranges: ValueRanges = ()
 ) -> Image.Image:
-    """The image in RGB. A JPEG is decoded at a reduced size, down to `min_side` pixels."""
+    """Return the image in RGB. A JPEG is decoded at a reduced size, down to `min_side` pixels."""
     with _translate_errors():
         if raw_side:
             planes = np.frombuffer(content, np.uint8).reshape(3, raw_side, raw_side)
@@ -122,7 +122,7 @@ def decode_image(
 def decode_region(
     content: bytes, min_side: int, raw_side: int, value_ranges: ValueRanges, box: str
 ) -> Image.Image:
-    """As `decode_image`, cropped to a source's `box` if it has one."""
+    """Decode as `decode_image` does, and crop to `box` unless that is empty."""
     if not box:
         return decode_image(content, min_side, raw_side, value_ranges)
     left, top, right, bottom = map(float, box.split(","))
@@ -132,15 +132,15 @@ def decode_region(
 
 
 def _locate_box(box: str, size: tuple[int, int]) -> Box:
-    """In pixels, and at least one each way."""
+    """Convert `box` to pixel coordinates, with a width and a height of at least one."""
     left, top, right, bottom = (
-        float(share) * side for share, side in zip(box.split(","), size * 2, strict=True)
+        float(fraction) * side for fraction, side in zip(box.split(","), size * 2, strict=True)
     )
     return int(left), int(top), math.ceil(right), math.ceil(bottom)
 
 
-def _show_box(image: Image.Image, box: str, side: int) -> Image.Image:
-    """The box outlined in its surroundings: all of the image, unless the box would be too small."""
+def _outline_box(image: Image.Image, box: str, side: int) -> Image.Image:
+    """Outline the box in the image, which is cropped if the box would otherwise be too small."""
     left, top, right, bottom = _locate_box(box, image.size)
     margin = max(right - left, bottom - top) * max(1, side // (2 * MIN_SHOWN_BOX_SIDE))
     region = (
@@ -162,7 +162,7 @@ def apply_orientation(image: Image.Image) -> None:
 
 
 def encode_image(original: Image.Image) -> bytes:
-    """Losslessly, and upright."""
+    """Encode an image losslessly, with its EXIF orientation applied."""
     image = original.convert("RGBA") if original.has_transparency_data else original.copy()
     image.getexif().update(original.getexif())
     apply_orientation(image)
@@ -171,24 +171,26 @@ def encode_image(original: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def check_header(source: Source) -> None:
-    """The checks that need only the header."""
+def check_header(source: Source, content: bytes = b"") -> None:
+    """Make the checks that need only the header. `content` is the image, if already read."""
     if source.raw_side:
         return
-    with _translate_errors(), open_source(source) as file:
+    with _translate_errors(), io.BytesIO(content) if content else open_source(source) as file:
         is_tiff = file.read(2) in {b"II", b"MM"}
         try:
             _open_image(file).close()
         except UnidentifiedImageError:
-            if not (is_tiff and find_deep_kind(read_bytes(source))):  # Pillow opens only some.
+            if not (
+                is_tiff and find_deep_kind(content or read_bytes(source))
+            ):  # Pillow opens only some.
                 raise
 
 
 def make_thumbnail(source: Source, side: int, value_ranges: ValueRanges = ()) -> bytes:
-    """A JPEG of at most `side` pixels each way."""
+    """Return a JPEG whose width and height are at most `side` pixels."""
     min_side, buffer = 8 * side if source.box else side, io.BytesIO()
     image = decode_image(read_bytes(source), min_side, source.raw_side, value_ranges)
-    image = _show_box(image, source.box, side) if source.box else image
+    image = _outline_box(image, source.box, side) if source.box else image
     width, height = (max(1, round(n * min(1, side / max(image.size)))) for n in image.size)
     image.resize((width, height), reducing_gap=2).save(buffer, "JPEG", quality=82)
     return buffer.getvalue()

@@ -21,7 +21,7 @@ _TAG_SEPARATOR = re.compile(r"\s*[,;|]\s*|\s+")
 
 
 def normalise_label(text: str, case_sensitive: bool = False) -> str:
-    """Equal for spellings that differ only in case, spacing, Unicode form or number format."""
+    """Return a key that ignores case, spacing, Unicode form and number format."""
     text = " ".join(text.split())
     if _NUMBER.fullmatch(text):
         text = unicodedata.normalize("NFKC", f"{Decimal(text):f}" if "e" in text.lower() else text)
@@ -30,7 +30,7 @@ def normalise_label(text: str, case_sensitive: bool = False) -> str:
 
 
 class ClassMatcher:
-    """Finds the class that a label from elsewhere means."""
+    """Finds the class that matches a label from another data set or table."""
 
     def __init__(self, classes: Iterable[str]) -> None:
         self.classes = sorted(set(classes) - {""})
@@ -94,7 +94,7 @@ def _make_loose_key(label: str) -> str:
 
 
 def parse_label_cell(cell: str) -> list[str]:
-    """The labels in `fern`, `["fern"]` or Label Studio's `{"choices": ["fern"]}`."""
+    """Return the labels in `fern`, `["fern"]` or Label Studio's `{"choices": ["fern"]}`."""
     if cell[:1] + cell[-1:] not in {"[]", "{}"}:
         return [cell] if cell else []
     try:
@@ -106,7 +106,7 @@ def parse_label_cell(cell: str) -> list[str]:
 
 
 def _find_tag_lists(labels: Collection[str]) -> list[str]:
-    """The labels that are several tags, such as `cat dog`, unlike `speed limit 20`."""
+    """Return the labels that are several tags, such as `cat dog`, unlike `speed limit 20`."""
     tags = {label: frozenset(filter(None, _TAG_SEPARATOR.split(label))) for label in labels}
     compounds = [label for label in labels if len(tags[label]) > 1]
     combined = [label for label in compounds if all(tag in tags for tag in tags[label])]

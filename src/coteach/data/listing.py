@@ -10,10 +10,7 @@ import numpy as np
 from coteach.config import limits
 from coteach.config.settings import Settings
 from coteach.data.sources import Source
-from coteach.data.sources.paths import (
-    DataPath,
-    parse_path,
-)
+from coteach.data.sources.paths import DataPath, parse_path
 from coteach.errors import CoteachError
 from coteach.parallel import SliceMapper, map_unsliced
 
@@ -67,7 +64,7 @@ class Rows:
         return type(self)(*map(list.__add__, vars(self).values(), vars(other).values()))
 
     def get_group_ids(self) -> np.ndarray:
-        """A number for each row, shared by those of one group."""
+        """Return an id for each row, which the rows of one group share."""
         first: dict[str, int] = {}
         numbers = (first.setdefault(g, i) if g else i for i, g in enumerate(self.groups))
         return np.fromiter(numbers, np.int64, len(self))
@@ -131,7 +128,7 @@ class ReadOptions:
     def inherit(
         self, columns: dict[str, str], settings: dict[str, Any], case_sensitive: bool
     ) -> Self:
-        """Where nothing else is set, read new data as a run read its own."""
+        """Return these options with a run's columns and settings as their defaults."""
         return replace(
             self,
             default_columns=columns,
@@ -141,12 +138,12 @@ class ReadOptions:
 
 
 def normalise_image_name(name: str) -> str:
-    """Equal for spellings of one image's name on different systems."""
+    """Return a key that is equal for the spellings of one name on different systems."""
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/")).removeprefix("./")
 
 
 def escape_file_name(file_name: str) -> str:
-    """A file name that can be written out, even if the disk holds it in another encoding."""
+    """Escape the undecodable bytes of a file name, so that it can be written as UTF-8."""
     return (
         file_name if file_name.isascii() else file_name.encode(errors="backslashreplace").decode()
     )

@@ -1,5 +1,5 @@
-"""From the cells of a table to files. One table's images come from one place: a file that is
-missing there is never replaced by one of the same name elsewhere."""
+"""Resolution of a table's cells to files. All cells are relative to one root directory:
+a file that is missing there is never replaced by one of the same name elsewhere."""
 
 import contextlib
 import os
@@ -27,10 +27,10 @@ from coteach.errors import AccessError, CoteachError, format_parameter
 from coteach.urls import check_no_credentials, is_url
 
 SEARCH_DEPTH, ANCESTOR_COUNT, PROBE_COUNT = 4, 3, 16
-# A table may come from a stranger, so it cannot direct requests to a host of its choice.
+# A table is untrusted input, so it cannot direct requests to a host of its choice.
 OBJECT_STORES = ("s3://", "gs://", "hf://")
 
-_FOREIGN = re.compile(r"/|[a-z]+:/")  # an absolute path or a URL, from another machine
+_EXTERNAL_PATH = re.compile(r"/|[a-z]+:/")  # an absolute path or a URL, from another machine
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]*$)")  # Label Studio adds it to a file name.
 
 Matches = dict[str, list[str]]  # cell: the files that it could mean
@@ -65,14 +65,14 @@ def _locate_paths(
     found = _find_direct(cells, base)
     unresolved = [cell for cell in cells if cell not in found]
     if len(unresolved) <= len(found):
-        # The place is settled. What remains may differ in case, slashes or extension.
+        # The root is `base`. The remaining cells may differ in case, slashes or extension.
         return found | (
             _search_directory(unresolved, base, split, only_base=True) if unresolved else {}
         )
     for ancestor in list(base.parents)[:ANCESTOR_COUNT] if search_nearby and not found else ():
         with contextlib.suppress(AccessError):
             nested = [cell for cell in cells if "/" in cell]
-            if is_url(str(ancestor)):  # A sample spares a request for every cell.
+            if is_url(str(ancestor)):  # A sample saves a request for every cell.
                 sample = sorted(nested)[:: 1 + len(nested) // PROBE_COUNT]
                 nested = nested if _find_direct(sample, ancestor) else []
             above = _find_direct(nested, ancestor)
@@ -118,7 +118,7 @@ def _find_objects(urls: Collection[str]) -> Matches:
 
 
 def _search_archives(cells: Collection[str], base: DataPath, split: str | None) -> Matches:
-    """As in a download of `train.csv` beside `train.zip`."""
+    """Search the archives in `base`, as for `train.csv` beside `train.zip`."""
     names = [
         entry.name
         for entry in _list_readable_entries(base)
@@ -141,55 +141,53 @@ def _search_directory(
     index: Index = defaultdict(list)
     for name in archive_names or [""]:
         _index_files(index, join_path(base, name), f"{name}/" if name else "", requested)
-    by_place: dict[str, Matches] = defaultdict(dict)
+    by_root: dict[str, Matches] = defaultdict(dict)
     depths: dict[str, int] = {}
     for cell in cells:
-        for place, depth, path in _find_matches(forms[cell], index):
-            by_place[place].setdefault(cell, []).append(path)
-            depths[place] = depth
+        for root, depth, path in _find_matches(forms[cell], index):
+            by_root[root].setdefault(cell, []).append(path)
+            depths[root] = depth
     if only_base:
-        return by_place[""]
-    # Of a foreign path, as many components must match as do for most cells.
-    usual_depth = depths.get(
-        max(by_place, key=lambda p: (len(by_place[p]), depths[p]), default=""), 0
+        return by_root[""]
+    # Of an external path, as many components must match as do for most cells.
+    required_depth = depths.get(
+        max(by_root, key=lambda p: (len(by_root[p]), depths[p]), default=""), 0
     )
-    return _select_places(
-        {p: m for p, m in by_place.items() if depths[p] >= usual_depth}, base, split
+    return _select_roots(
+        {p: m for p, m in by_root.items() if depths[p] >= required_depth}, base, split
     )
 
 
-def _select_places(by_place: dict[str, Matches], base: DataPath, split: str | None) -> Matches:
-    """Places with different names add up, as the parts of a large download do. Of places that
-    repeat each other's names, one is chosen."""
-    place_splits = {p: next(filter(None, map(find_split, p.split("/"))), None) for p in by_place}
-    if split == "train" or (split and split in place_splits.values()):
-        by_place = {
-            p: matches for p, matches in by_place.items() if place_splits[p] in (split, None)
-        }
+def _select_roots(by_root: dict[str, Matches], base: DataPath, split: str | None) -> Matches:
+    """Merge roots that hold different file names, as the parts of a large download do. Of roots
+    that hold the same names, choose one."""
+    root_splits = {p: next(filter(None, map(find_split, p.split("/"))), None) for p in by_root}
+    if split == "train" or (split and split in root_splits.values()):
+        by_root = {p: matches for p, matches in by_root.items() if root_splits[p] in (split, None)}
 
-    def rank_place(place: str) -> tuple[bool, bool, bool]:
-        words = set(re.split(r"[^a-z]+", place))
-        return place == "", place_splits[place] == (split or "train"), bool(words & CONTAINER_NAMES)
+    def rank_root(root: str) -> tuple[bool, bool, bool]:
+        words = set(re.split(r"[^a-z]+", root))
+        return root == "", root_splits[root] == (split or "train"), bool(words & CONTAINER_NAMES)
 
     found: Matches = defaultdict(list)
     owners: dict[str, str] = {}
-    for place in sorted(by_place, key=lambda p: (rank_place(p), len(by_place[p])), reverse=True):
-        rivals = [owners[cell] for cell in by_place[place] if cell in owners]
-        smaller_count = min(len(by_place[place]), len(by_place[rivals[0]])) if rivals else 1
-        if 2 * len(rivals) < smaller_count:
-            for cell, paths in by_place[place].items():
+    for root in sorted(by_root, key=lambda p: (rank_root(p), len(by_root[p])), reverse=True):
+        overlapping = [owners[cell] for cell in by_root[root] if cell in owners]
+        smaller_count = min(len(by_root[root]), len(by_root[overlapping[0]])) if overlapping else 1
+        if 2 * len(overlapping) < smaller_count:
+            for cell, paths in by_root[root].items():
                 found[cell] += paths
-                owners.setdefault(cell, place)
-        elif rank_place(rivals[0]) == rank_place(place) and 2 * len(rivals) > len(owners):
+                owners.setdefault(cell, root)
+        elif rank_root(overlapping[0]) == rank_root(root) and 2 * len(overlapping) > len(owners):
             raise CoteachError(
-                f"both {base / rivals[0]} and {base / place} hold the table's images; "
+                f"both {base / overlapping[0]} and {base / root} hold the table's images; "
                 f"set {format_parameter('image_directory')} to one of them"
             )
     return dict(found)
 
 
 def _list_forms(cell: str) -> list[str]:
-    """The normalised paths that a cell may mean, in order of preference."""
+    """Return the normalised paths that a cell may mean, in order of preference."""
     path = normalise_image_name(cell).casefold()
     if "?d=" in path:  # Label Studio's local storage
         return ["/" + normalise_image_name(unquote(cell.partition("?d=")[2])).casefold()]
@@ -226,11 +224,11 @@ def _index_files(index: Index, base: DataPath, base_prefix: str, requested: set[
 
 
 def _find_matches(forms: list[str], index: Index) -> Iterator[tuple[str, int, str]]:
-    """For each file that fits: the place that the cell is relative to, how many directories of a
-    foreign path match, and the file."""
+    """For each matching file, yield the root that the cell is relative to, how many directories of
+    an external path match, and the file."""
     cell = next((form for form in forms if form.rpartition("/")[2] in index), "")
     for form, path in index.get(cell.rpartition("/")[2], ()):
-        if _FOREIGN.match(cell):
+        if _EXTERNAL_PATH.match(cell):
             shared = os.path.commonprefix([cell.split("/")[::-1], form.split("/")[::-1]])
             yield form.removesuffix("/".join(shared[::-1])), len(shared) - 1, path
         elif form == cell or form.endswith(f"/{cell}"):

@@ -1,4 +1,4 @@
-"""Segmentation masks that lie beside their photos."""
+"""Segmentation masks that are stored beside their images."""
 
 import itertools
 import re
@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from coteach.data.images import decode_image
 from coteach.data.sources import Source, read_bytes
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.filesystem import map_requests
 from coteach.data.splits import split_words
 from coteach.errors import UnreadableImageError
 from coteach.urls import is_url
@@ -34,7 +34,7 @@ _MASK_SUFFIX = re.compile(r"[ _.-](mask|seg|segmentation|gt)([ _-]?\d+)?$", re.I
 
 
 def find_masks(directory: str, names: Collection[str]) -> list[str]:
-    """`a_mask.png` beside `a.png`, or `a.png` of a few flat colours beside `a.jpg`."""
+    """Find `a_mask.png` beside `a.png`, or `a.png` of a few flat colours beside `a.jpg`."""
     lossless = {name: name.rpartition(".")[0] for name in names if name.lower().endswith(_LOSSLESS)}
     if not lossless:
         return []
@@ -52,7 +52,7 @@ def find_masks(directory: str, names: Collection[str]) -> list[str]:
 
 
 def is_mask_directory(directory: str, relative_path: str, names: Sequence[str]) -> bool:
-    """A class may be called `mask` too, so a few of the images are looked at."""
+    """A class may be called `mask` too, so the colours of a sample of the images are counted."""
     sample = names[:: 1 + len(names) // 3]
     is_named = bool(ANNOTATION_NAMES & set(split_words(relative_path)))
     return is_named and all(_has_few_colours(f"{directory}/{name}") for name in sample)

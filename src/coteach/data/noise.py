@@ -18,8 +18,8 @@ _CIFAR10_LOOKALIKES = {
 
 
 def inject_noise(labels: np.ndarray, classes: Sequence[str], spec: str, seed: int) -> np.ndarray:
-    """Symmetric noise moves a label to any other class. Asymmetric noise moves it to its
-    lookalike among CIFAR-10's classes, and with other classes to the next one."""
+    """Symmetric noise flips a label to any other class. Asymmetric noise flips it to a similar
+    class for CIFAR-10, and to the next class for other data."""
     kind, rate = parse_noise(spec)
     random = np.random.default_rng([seed, *SEED_NAMESPACE])
     count = len(classes)

@@ -9,7 +9,7 @@ from coteach.data.images import Preprocessing
 
 
 def load_probe_images(size: int) -> np.ndarray:
-    """Four views of the two photographs that scikit-learn ships."""
+    """Return four views of the two photographs that scikit-learn ships."""
     package = find_spec("sklearn")
     assert package is not None and package.origin is not None
     paths = sorted(Path(package.origin).parent.glob("datasets/images/*.jpg"))

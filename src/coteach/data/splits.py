@@ -1,4 +1,4 @@
-"""The split that a cell, a directory or a file name stands for."""
+"""The split that a cell, a directory or a file name denotes."""
 
 import re
 from collections.abc import Collection
@@ -10,7 +10,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 SPLITS = SPLIT_WORDS | {"noisy_train": "train", "clean_val": "val", "clean_test": "test"}
-# Directories that hold images without saying anything about them.
+# Directories whose names give neither a class nor a split.
 CONTAINER_NAMES = {"images", "image", "imgs", "img", "jpegimages", "photos", "data"}
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
@@ -22,7 +22,7 @@ def split_words(name: str) -> list[str]:
 
 
 def parse_split(name: str) -> tuple[str, tuple[str, ...]] | None:
-    """The split that a name such as `train2017` or `trainLabels` mentions, and its other words."""
+    """Return the split in a name such as `train2017` or `trainLabels`, and its other words."""
     words = split_words(name)
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     return (
@@ -37,8 +37,8 @@ def find_split(name: str) -> str | None:
 
 
 def match_split_names(names: Collection[str]) -> dict[str, str]:
-    """The split of each sibling that is one. `train_images` is one beside `test_images`, since they
-    differ in the split alone. `train_station` beside `test_tube` is not."""
+    """Map the names that are splits to their split. `train_images` is one beside `test_images`,
+    since they differ in the split alone. `train_station` beside `test_tube` is not."""
     exact = {name: SPLITS[name.lower()] for name in names if name.lower() in SPLITS}
     if len(set(exact.values())) > 1:
         return exact

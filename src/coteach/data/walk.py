@@ -13,18 +13,15 @@ from coteach.data.images import EXTENSIONS, OTHER_EXTENSIONS, check_header
 from coteach.data.listing import check_row_count
 from coteach.data.masks import MASK, find_masks, is_mask_directory
 from coteach.data.sources import Source, archives, filesystem, stat_file
-from coteach.data.sources.paths import (
-    DataPath,
-    is_inside,
-    join_path,
-)
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.filesystem import map_requests
+from coteach.data.sources.paths import DataPath, is_inside, join_path
 from coteach.data.splits import find_split
 from coteach.data.tables import SUFFIXES
 from coteach.errors import CoteachError, UnreadableImageError
 from coteach.urls import is_url
 
 HIDDEN = "hidden"
+EXTRA_IMAGE = "another image of its sample is used"
 
 _IGNORED_NAMES = {
     *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", ".ds_store"),
@@ -66,7 +63,7 @@ type Entry = os.DirEntry[str] | VirtualEntry
 
 
 def is_ignored_name(name: str) -> bool:
-    """Metadata that operating systems and tools leave."""
+    """Return whether `name` is metadata of an operating system or a tool."""
     return (
         name.startswith(("._", ".Trash"))
         or name.lower() in _IGNORED_NAMES
@@ -131,12 +128,12 @@ def walk_directory(root: DataPath) -> Tree:
 
 
 def add_archive_contents(root: DataPath, tree: Tree) -> Tree:
-    """The tree with each of its archives entered as a directory."""
+    """Return the tree with each of its archives entered as a directory."""
     merged = Tree(list(tree.images), dict(tree.problems), list(tree.tables))
     for archive in tree.archives:
         inner = walk_directory(join_path(root, archive))
         merged.images += [f"{archive}/{name}" for name in inner.images]
-        merged.problems |= {f"{archive}/{name}": why for name, why in inner.problems.items()}
+        merged.problems |= {f"{archive}/{name}": reason for name, reason in inner.problems.items()}
         merged.tables += [f"{archive}/{name}" for name in inner.tables]
         check_row_count(len(merged.images), root)
     return Tree(sorted(merged.images), merged.problems, sorted(merged.tables), tree.archives)
@@ -162,7 +159,9 @@ def _add_files(tree: Tree, directory: str, prefix: str, files: list[Entry]) -> N
         if suffix in SUFFIXES:
             tree.tables += [prefix + entry.name] if is_visible else []
         elif suffix in archives.SUFFIXES:
-            if is_visible and not archives.split_path(directory):  # Nested ones are not opened.
+            if is_visible and not filesystem.split_archive_path(
+                directory
+            ):  # Nested ones are not opened.
                 tree.archives.append(prefix + entry.name)
         elif suffix in EXTENSIONS or entry.path in sniffed:
             target = os.path.realpath(entry.path) if entry.is_symlink() else entry.path

@@ -1,14 +1,14 @@
 """Images decoded into one flat buffer. Worker processes run this, so it imports no torch."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from coteach.data.images import Preprocessing
-from coteach.data.sources import Source, is_remote_file, read_bytes
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources import Source, is_remote_file, read_bytes, read_sources
 from coteach.errors import UnreadableImageError
 
 # The device pads a batch to its largest image, so larger images are resized while decoding.
@@ -26,35 +26,31 @@ Item = Source | Downloaded | bytes | UnreadableImageError
 class DecodedChunk(NamedTuple):
     pixels: np.ndarray | Path  # each readable image's (H, W, 3) bytes in turn, or a file of them
     shapes: np.ndarray  # (readable, 4): height, width, and the same once resized
-    failures: dict[int, str]  # position in the chunk: reason
+    failures: dict[int, str]  # the reason, by index in the chunk
 
 
 def prefetch_items(items: Sequence[Item]) -> Iterator[Item]:
     """Read before dispatch what a decoding worker would read slowly: Parquet, which is efficient
     only in order, and remote files, which need more connections than there are cores."""
-    is_remote = any(isinstance(item, Source) and is_remote_file(item) for item in items)
-    return map_requests(_download_item, map(_read_embedded_item, items), is_remote)
+    for method, group in itertools.groupby(items, _choose_prefetch_method):
+        if method is None:
+            yield from group
+            continue
+        sources = [item for item in group if isinstance(item, Source)]
+        for source, content in zip(sources, read_sources(sources), strict=True):
+            yield Downloaded(source, content) if isinstance(content, bytes) else content
 
 
-def _read_embedded_item(item: Item) -> Item:
-    return _read_item(item) if isinstance(item, Source) and item.column else item
-
-
-def _download_item(item: Item) -> Item:
-    return _read_item(item) if isinstance(item, Source) and is_remote_file(item) else item
-
-
-def _read_item(source: Source) -> Item:
-    try:
-        return Downloaded(source, read_bytes(source))
-    except UnreadableImageError as error:
-        return error.with_traceback(None)
+def _choose_prefetch_method(item: Item) -> Literal["concurrent", "sequential"] | None:
+    if not isinstance(item, Source):
+        return None
+    return "sequential" if item.column else "concurrent" if is_remote_file(item) else None
 
 
 def decode_item(
     item: Item, preprocessing: Preprocessing, defer_resize: bool = False
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """(H, W, 3) bytes, and their (height, width) once resized."""
+    """Return the (H, W, 3) pixels, and their (height, width) once resized."""
     if isinstance(item, UnreadableImageError):
         raise item
     if isinstance(item, bytes):

@@ -7,10 +7,8 @@ from typing import Any, Protocol
 from coteach.cache import get_cache_root
 from coteach.data.listing import Listing, ReadOptions
 from coteach.data.readers import read_listing
-from coteach.data.sources import filesystem
-from coteach.data.sources.paths import (
-    parse_path,
-)
+from coteach.data.sources.paths import parse_path
+from coteach.data.sources.store import Store
 
 
 class DataFrame(Protocol):
@@ -26,8 +24,8 @@ type Data = str | os.PathLike[str] | DataFrame | HuggingFaceData
 
 
 def read_data(data: Data, options: ReadOptions) -> Listing:
-    """`data` is a path, a URL, a pandas frame, or a Hugging Face data set."""
-    filesystem.clear_caches()
+    """List `data`: a path, a URL, a pandas frame, or a Hugging Face data set."""
+    Store(options.encoding).activate()  # The data may have changed since the previous call.
     if isinstance(data, str | os.PathLike):
         return read_listing(parse_path(data), options)
     from coteach.data.frames import save_frame
@@ -36,7 +34,7 @@ def read_data(data: Data, options: ReadOptions) -> Listing:
 
 
 def select_evaluation_rows(listing: Listing, split: str | None = None) -> Listing:
-    """The rows of one split, as a test split: by default test, else val, else all there is."""
+    """Return one split as the test split. The default is the first labelled of test, val, train."""
     rows = listing.rows
     labelled = {name for name, label in zip(rows.splits, rows.labels, strict=True) if label}
     split = split or next((name for name in ("test", "val") if name in labelled), "train")

@@ -8,19 +8,8 @@ from coteach.data.boxes.base import AnnotationFile
 from coteach.data.groups import find_roboflow_name
 from coteach.data.listing import Listing, ReadOptions, Row, Rows, check_row_count
 from coteach.data.sources import Source
-from coteach.data.sources import archives as archives
-from coteach.data.sources import filesystem as filesystem
 from coteach.data.sources.paths import DataPath
-from coteach.data.sources.paths import VirtualPath as VirtualPath
-from coteach.data.sources.paths import get_relative_name as get_relative_name
-from coteach.data.sources.paths import is_inside as is_inside
-from coteach.data.sources.paths import join_path as join_path
-from coteach.data.sources.paths import normalise_path as normalise_path
-from coteach.data.sources.paths import parse_path as parse_path
-from coteach.data.sources.remote import map_requests as map_requests
 from coteach.data.walk import Tree, walk_directory
-from coteach.shell import join_command as join_command
-from coteach.urls import is_url as is_url
 
 LAYOUTS = COCO, VOC, YOLO = "COCO boxes", "Pascal VOC boxes", "YOLO boxes"
 MIN_ANNOTATED_SHARE = 0.6  # of a directory's images. Fewer may be extras of a classification set.

@@ -9,9 +9,7 @@ from typing import NamedTuple
 from coteach.data.images import decode_image
 from coteach.data.labels import ClassMatcher
 from coteach.data.sources import Source, read_bytes
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.splits import find_split
 from coteach.errors import CoteachError, UnreadableImageError
 

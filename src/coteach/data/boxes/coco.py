@@ -15,11 +15,7 @@ from coteach.data.boxes.base import (
 )
 from coteach.data.listing import ReadOptions, escape_file_name
 from coteach.data.locate import locate_files
-from coteach.data.sources.paths import (
-    DataPath,
-    get_relative_name,
-    split_components,
-)
+from coteach.data.sources.paths import DataPath, get_relative_name, split_components
 from coteach.data.tables.text import parse_json, read_text
 from coteach.errors import CoteachError, summarise_error
 

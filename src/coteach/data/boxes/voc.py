@@ -15,12 +15,8 @@ from coteach.data.boxes.base import (
     format_region,
 )
 from coteach.data.listing import escape_file_name
-from coteach.data.sources.paths import (
-    DataPath,
-    get_relative_name,
-    split_components,
-)
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.filesystem import map_requests
+from coteach.data.sources.paths import DataPath, get_relative_name, split_components
 from coteach.data.splits import SPLITS
 from coteach.data.tables.text import parse_xml
 from coteach.data.walk import is_hidden_name

@@ -16,11 +16,8 @@ from coteach.data.boxes.base import (
     format_region,
 )
 from coteach.data.listing import escape_file_name
-from coteach.data.sources.paths import (
-    DataPath,
-    split_components,
-)
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.filesystem import map_requests
+from coteach.data.sources.paths import DataPath, split_components
 from coteach.data.tables.text import read_text
 from coteach.errors import CoteachError, summarise_error
 from coteach.urls import is_url

@@ -10,19 +10,10 @@ from coteach.data.labels import interpret_labels, order_classes
 from coteach.data.listing import Listing, ReadOptions
 from coteach.data.readers import animal10n, clothing1m, download, table, webdataset
 from coteach.data.sources import add_extent, archives
-from coteach.data.sources import filesystem as filesystem
 from coteach.data.sources.paths import DataPath
-from coteach.data.sources.paths import VirtualPath as VirtualPath
-from coteach.data.sources.paths import get_relative_name as get_relative_name
-from coteach.data.sources.paths import is_inside as is_inside
-from coteach.data.sources.paths import join_path as join_path
-from coteach.data.sources.paths import normalise_path as normalise_path
-from coteach.data.sources.paths import parse_path as parse_path
-from coteach.data.sources.remote import map_requests as map_requests
+from coteach.data.sources.store import get_store
 from coteach.data.walk import Entry, is_hidden_name, list_entries
 from coteach.errors import CoteachError
-from coteach.shell import join_command as join_command
-from coteach.urls import is_url as is_url
 
 READERS = [boxes.read_listing, table.read_listing, clothing1m.read_listing, animal10n.read_listing]
 
@@ -35,7 +26,7 @@ def read_listing(path: DataPath, options: ReadOptions) -> Listing:
 
 
 def _add_extents(listing: Listing) -> Listing:
-    if not listing.has_images or not archives.has_indexes():
+    if not listing.has_images or not get_store().archives.has_indexes():
         return listing
     sources = list(map(add_extent, listing.rows.sources))
     return replace(listing, rows=replace(listing.rows, sources=sources))
@@ -63,7 +54,7 @@ def _read_layout(path: DataPath, options: ReadOptions) -> Listing:
 
 
 def _find_wrapped_directory(path: DataPath) -> list[DataPath]:
-    """The one directory inside `path`, as unzipping leaves it."""
+    """Return the one directory inside `path`, as unzipping leaves it."""
     entries = list_entries(path) if path.is_dir() else []
     inside = [path / e.name for e in entries if not is_hidden_name(e.name) and _is_directory(e)]
     return inside if len(inside) == 1 else []

@@ -4,9 +4,7 @@ import re
 
 from coteach.data.listing import Listing, ReadOptions, Row, Rows, check_row_count, escape_file_name
 from coteach.data.sources import Source, filesystem
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.walk import walk_directory
 from coteach.errors import CoteachError
 

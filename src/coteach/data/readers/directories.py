@@ -12,7 +12,7 @@ from coteach.errors import CoteachError, format_parameter
 from coteach.shell import join_command
 
 Parts = tuple[str, ...]
-Meaning = tuple[str, str, str]  # the label, the split, and any problem
+Interpretation = tuple[str, str, str]  # the label, the split, and any problem
 
 OUTSIDE_SPLITS = "outside the train, val and test directories"
 
@@ -26,12 +26,12 @@ def build_listing(path: DataPath, tree: Tree, class_depth: int | None = None) ->
     archive_names = set(tree.archives)
     parts = {name: _split_directory(name, archive_names) for name in directories}
     if class_depth:
-        depth, meanings = 0, {p: _classify_at_depth(p, class_depth) for p in parts.values()}
-        has_splits = any(split != "train" for _, split, _ in meanings.values())
+        depth, interpretations = 0, {p: _classify_at_depth(p, class_depth) for p in parts.values()}
+        has_splits = any(split != "train" for _, split, _ in interpretations.values())
     else:
         depth = _count_wrapper_levels(set(parts.values()))
         try:
-            meanings, has_splits = _classify_directories(
+            interpretations, has_splits = _classify_directories(
                 {value[depth:] for value in parts.values()}
             )
         except _AmbiguousLayoutError as error:
@@ -45,7 +45,7 @@ def build_listing(path: DataPath, tree: Tree, class_depth: int | None = None) ->
     def build_row(name: str) -> Row:
         label, split, problem = "", "train", tree.problems.get(name, "")
         if not problem:
-            label, split, problem = meanings[parts[name.rpartition("/")[0]][depth:]]
+            label, split, problem = interpretations[parts[name.rpartition("/")[0]][depth:]]
         return Row(escape_file_name(name), Source(f"{path}/{name}"), label, split, "", problem)
 
     layout = "class folders with splits" if has_splits else "class folders"
@@ -73,7 +73,7 @@ def _count_wrapper_levels(directories: Collection[Parts]) -> int:
     return depth
 
 
-def _classify_at_depth(parts: Parts, class_depth: int) -> Meaning:
+def _classify_at_depth(parts: Parts, class_depth: int) -> Interpretation:
     others = parts[: class_depth - 1] + parts[class_depth:]
     return (
         _get_label(parts[class_depth - 1 :]),
@@ -82,45 +82,51 @@ def _classify_at_depth(parts: Parts, class_depth: int) -> Meaning:
     )
 
 
-def _classify_directories(directories: Collection[Parts]) -> tuple[dict[Parts, Meaning], bool]:
-    """Each directory's meaning, and whether there are splits."""
-    meanings: dict[Parts, Meaning] = dict.fromkeys(directories, ("", "train", OUTSIDE_SPLITS))
+def _classify_directories(
+    directories: Collection[Parts],
+) -> tuple[dict[Parts, Interpretation], bool]:
+    """Return each directory's interpretation, and whether there are splits."""
+    interpretations: dict[Parts, Interpretation] = dict.fromkeys(
+        directories, ("", "train", OUTSIDE_SPLITS)
+    )
     by_top: dict[str, list[Parts]] = defaultdict(list)
     for parts in sorted(filter(None, directories)):
         by_top[parts[0]].append(parts)
     children = {
         top: {parts[1] for parts in inside if len(parts) > 1} for top, inside in by_top.items()
     }
-    # Tops that hold splits, which in turn hold several classes.
+    # Top directories that hold splits, which in turn hold several classes.
     wrappers = [
         top for top, inside in by_top.items() if not find_split(top) and _holds_data_set(inside)
     ]
     if len(wrappers) > 1:
         raise _AmbiguousLayoutError(wrappers[0])
     for top in wrappers:
-        meanings |= _classify_wrapped(by_top[top])
+        interpretations |= _classify_wrapped(by_top[top])
     if splits := _find_top_splits(directories, children) or {
         t: s for t in by_top if wrappers and (s := find_split(t))
     }:
         for top, split in splits.items():
             depth = _find_class_depth(by_top[top])
-            meanings |= {parts: (_get_label(parts[depth:]), split, "") for parts in by_top[top]}
+            interpretations |= {
+                parts: (_get_label(parts[depth:]), split, "") for parts in by_top[top]
+            }
     if splits or wrappers:
-        return meanings, True
+        return interpretations, True
     second_names = set().union(*children.values())
     splits = match_split_names(second_names)
     if len(set(splits.values())) > 1 and len(splits) == len(second_names):
-        meanings |= {p: (_get_label(p), splits[p[1]], "") for p in directories if len(p) > 1}
-        return meanings, True
+        interpretations |= {p: (_get_label(p), splits[p[1]], "") for p in directories if len(p) > 1}
+        return interpretations, True
     if len(children) > 1 and len(set.intersection(*children.values())) > len(children):
         raise _AmbiguousLayoutError(min(children))
     return {parts: (_get_label(parts), "train", "") for parts in directories}, False
 
 
-def _classify_wrapped(inside: Collection[Parts]) -> dict[Parts, Meaning]:
+def _classify_wrapped(inside: Collection[Parts]) -> dict[Parts, Interpretation]:
     depth = _count_wrapper_levels(inside)
-    meanings, _ = _classify_directories({parts[depth:] for parts in inside})
-    return {parts: meanings[parts[depth:]] for parts in inside}
+    interpretations, _ = _classify_directories({parts[depth:] for parts in inside})
+    return {parts: interpretations[parts[depth:]] for parts in inside}
 
 
 def _holds_data_set(inside: Collection[Parts]) -> bool:
@@ -140,15 +146,17 @@ def _find_top_splits(
     splits = match_split_names(children)
     named = {top: split for top in children if (split := find_split(top))}
     for top in named:
-        twins = [
+        similar_tops = [
             other
             for other in nested
             if len(children[top] & children[other]) > max(1, len(children[top]) // 2)
         ]
-        if len(twins) > 1:
-            unnamed = [other for other in twins if other not in named]
+        if len(similar_tops) > 1:
+            unnamed = [other for other in similar_tops if other not in named]
             is_training = len(unnamed) == 1 and "train" not in named.values()
-            return splits | {t: named.get(t, "train") for t in twins if t in named or is_training}
+            return splits | {
+                t: named.get(t, "train") for t in similar_tops if t in named or is_training
+            }
     are_splits = (
         children.keys() <= splits.keys()
         or len(nested & splits.keys()) > 1
@@ -158,7 +166,7 @@ def _find_top_splits(
 
 
 def _find_class_depth(directories: Collection[Parts]) -> int:
-    """Skips a split's own wrappers, as in `train/train/cat` and `val/images`."""
+    """Skip a split's own wrapper directories, as in `train/train/cat` and `val/images`."""
     depth = 1
     while len(names := {parts[depth] for parts in directories if len(parts) > depth}) == 1:
         name, top = names.pop(), next(iter(directories))[0]

@@ -16,13 +16,13 @@ from coteach.data.readers.hints import (
 )
 from coteach.data.readers.table import build_listing, disambiguate_names, open_table
 from coteach.data.safe_csv import unescape_formula
-from coteach.data.sources import archives
 from coteach.data.sources.paths import DataPath, join_path
+from coteach.data.sources.store import get_store
 from coteach.data.walk import add_archive_contents, walk_directory
 from coteach.errors import CoteachError, StorageError, format_names, format_parameter
 from coteach.shell import join_command
 
-MAX_LOOSE_IMAGES = 3
+MAX_PREVIEW_IMAGES = 3
 
 
 def read_directory(path: DataPath, options: ReadOptions) -> Listing:
@@ -34,9 +34,9 @@ def read_directory(path: DataPath, options: ReadOptions) -> Listing:
     ]
     if shards and not tree.has_nested_images():
         return _read_shards(path, shards, options)
-    # Archives beside the images are taken for backups of them. A few loose images may be previews.
-    if tree.archives and not tree.has_nested_images() and len(tree.images) <= MAX_LOOSE_IMAGES:
-        archives.load_indexes(
+    # Archives beside images count as backups, unless those are a few top-level previews.
+    if tree.archives and not tree.has_nested_images() and len(tree.images) <= MAX_PREVIEW_IMAGES:
+        get_store().archives.load_indexes(
             (str(join_path(path, name)) for name in tree.archives), options.map_slices
         )
         if found := webdataset.read_shards(path, path, tree.archives, options):

@@ -1,4 +1,4 @@
-"""Whether the labels of a download are in a table, and the command that would read them."""
+"""Detection of a download whose labels are in a table, and the command that reads that table."""
 
 import itertools
 import re
@@ -9,10 +9,7 @@ from coteach.data import columns
 from coteach.data.listing import Listing, ReadOptions
 from coteach.data.masks import ANNOTATION_NAMES
 from coteach.data.readers.table import build_listing, open_table
-from coteach.data.sources.paths import (
-    DataPath,
-    join_path,
-)
+from coteach.data.sources.paths import DataPath, join_path
 from coteach.data.splits import CONTAINER_NAMES, find_split, split_words
 from coteach.data.tables.base import Table
 from coteach.data.walk import Tree
@@ -24,8 +21,8 @@ MIN_AGREEMENT = 0.8  # of a column with the directory names, for those to be the
 
 
 def has_no_classes(listing: Listing, tree: Tree) -> bool:
-    """Whether the directories organise the files, as `images` and `annotations` do, or as `part_1`
-    and `part_2` do where a table labels their images otherwise."""
+    """Return whether the directory names are not labels: `images` and `annotations`, or `part_1`
+    and `part_2` where a table labels their images otherwise."""
     classes = set(listing.rows.labels) - {""}
     names = {name.lower() for name in classes}
     if len(classes) < 2 or (
@@ -50,7 +47,7 @@ def has_no_classes(listing: Listing, tree: Tree) -> bool:
 
 
 def _count_agreements(first: Sequence[str | None], second: Sequence[str]) -> int:
-    """The rows that agree under the best one-to-one renaming, found greedily."""
+    """Return the rows that agree under the best one-to-one renaming, found greedily."""
     total = 0
     used: set[tuple[int, str]] = set()
     for (a, b), count in Counter(zip(first, second, strict=True)).most_common():
@@ -69,7 +66,7 @@ def suggest_other_input(listing: Listing, tree: Tree) -> str:
 
 
 def find_table_split(name: str) -> str | None:
-    """From the file's name, or else from the nearest directory."""
+    """Return the split in the file's name, or else in that of the nearest directory."""
     return next(filter(None, map(find_split, reversed(name.split("/")))), None)
 
 
@@ -79,7 +76,7 @@ def _list_label_tables(tree: Tree) -> list[str]:
 
 
 def find_split_tables(tree: Tree) -> dict[str, str]:
-    """Each table's split, if there is a training table and no split has two."""
+    """Return each table's split, if there is a training table and no split has two."""
     names = [name for name in _list_label_tables(tree) if find_table_split(name)]
     by_table = {name: str(find_table_split(name)) for name in names}
     splits = list(by_table.values())
@@ -95,7 +92,7 @@ def suggest_table(path: DataPath, tree: Tree) -> str:
 def _find_working_tables(
     path: DataPath, tree: Tree
 ) -> Iterator[tuple[str, Table, Listing, list[str]]]:
-    """Those that give labelled images, likeliest first, with the flags that each needs."""
+    """Find the tables that give labelled images, likeliest first, each with its required flags."""
 
     def rank_table(name: str) -> tuple[bool, bool, int]:
         return find_table_split(name) != "train", name.endswith(".txt"), name.count("/")

@@ -9,9 +9,7 @@ from coteach.data import columns, tables
 from coteach.data.listing import Listing, ReadOptions, Row, Rows
 from coteach.data.locate import Matches, locate_files
 from coteach.data.sources import Source, read_bytes
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.splits import SPLITS, find_split
 from coteach.data.tables.base import Table
 from coteach.errors import CoteachError, UnreadableImageError, format_parameter
@@ -28,7 +26,7 @@ def open_table(path: DataPath, options: ReadOptions) -> Table:
 
 
 def build_listing(table: Table, options: ReadOptions, table_split: str | None = None) -> Listing:
-    """One row of the listing for each row of the table, in order."""
+    """Return a listing with one row for each row of the table, in order."""
     try:
         roles = {"image": columns.find_image_column(table, options)}
     except CoteachError:

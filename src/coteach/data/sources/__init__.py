@@ -4,14 +4,17 @@ import contextlib
 import functools
 import io
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from coteach.config import limits
-from coteach.data.sources import archives, filesystem, objects
+from coteach.data.sources import filesystem
+from coteach.data.sources.archives.members import Extent
 from coteach.data.sources.info import FileInfo
 from coteach.data.sources.parquet import read_embedded
+from coteach.data.sources.ranges import ByteRange, download_ranges
+from coteach.data.sources.store import get_store
 from coteach.errors import UnreadableImageError, summarise_error
 from coteach.urls import is_url
 
@@ -26,36 +29,78 @@ class Source(NamedTuple):
     length: int = 0
     column: str = ""
     raw_side: int = 0  # not encoded: 3 × side × side bytes, channel first
-    box: str = ""  # a region: left, top, right and bottom, as shares of the upright image
+    box: str = ""  # a region: left, top, right and bottom, as fractions of the upright image
     extent: str = ""  # of an archive's member, if known
 
 
-def read_bytes(source: Source) -> bytes:
+def read_bytes(source: Source, stored: bytes = b"") -> bytes:
+    """Return the encoded image. `stored` holds the bytes at its extent, if already downloaded."""
+    store = get_store()
     try:
         if source.column:
             content = read_embedded(source.path, source.column, source.start)
             _check_size(len(content))
             return content
         info = stat_file(source)
-        if not (member := archives.split_path(source.path)):
-            return objects.read_range(source.path, source.start, source.length or info.size)
+        if not (member := store.archives.split_path(source.path)):
+            return store.objects.read_range(source.path, source.start, source.length or info.size)
         if not source.length:
-            return archives.read_member(*member, limits.MAX_IMAGE_BYTES, source.extent)
+            return store.archives.read_member(
+                *member, limits.MAX_IMAGE_BYTES, source.extent, stored
+            )
         with _container_lock:
             return _read_container(*member, info)[source.start : source.start + source.length]
     except OSError as error:
         raise UnreadableImageError(_describe_os_error(error)) from error
 
 
+def read_sources(sources: Sequence[Source]) -> Iterator[bytes | UnreadableImageError]:
+    """Yield the content or the error of each source, in order. Remote files are read concurrently,
+    and adjacent members of a remote archive share a request."""
+
+    def read_source(item: tuple[Source, bytes]) -> bytes | UnreadableImageError:
+        try:
+            return read_bytes(*item)
+        except UnreadableImageError as error:
+            return error.with_traceback(None)
+
+    if not sources or not all(map(is_remote_file, sources)):
+        return (read_source((source, b"")) for source in sources)
+    ranges = list(map(_find_member_range, sources))
+    downloads = download_ranges(get_store().remote, filter(None, ranges))
+    stored = (next(downloads) if item else b"" for item in ranges)
+    return filesystem.map_requests(read_source, zip(sources, stored, strict=True))
+
+
+def sort_for_reading(sources: Iterable[Source]) -> list[Source]:
+    """Sort into storage order: the rows of a Parquet file by index, and members by offset."""
+
+    def make_sort_key(source: Source) -> Source:
+        if member_range := _find_member_range(source):
+            return Source(member_range.url, member_range.start, box=source.box, extent=source.path)
+        return source
+
+    return sorted(sources, key=make_sort_key)
+
+
+def _find_member_range(source: Source) -> ByteRange | None:
+    if not source.extent or not (member := filesystem.split_archive_path(source.path)):
+        return None
+    extent = Extent.parse(source.extent)
+    if extent.size > limits.MAX_IMAGE_BYTES:
+        return None
+    return ByteRange(member[0], extent.offset, extent.offset + extent.length)
+
+
 def open_source(source: Source) -> BinaryIO:
-    """For reading a header, with as little of the rest as the source allows."""
-    if source.column or source.length or archives.split_path(source.path):
+    """Open an image to read its header, fetching as little else as the source allows."""
+    if source.column or source.length or filesystem.split_archive_path(source.path):
         return io.BytesIO(read_bytes(source))
-    return objects.open_object(source.path)
+    return get_store().objects.open_object(source.path)
 
 
 def stat_file(source: Source) -> FileInfo:
-    """Also makes the checks that need no more than `stat`."""
+    """Return the metadata of the source's file, after checking its type and size."""
     try:
         info = filesystem.stat_path(source.path, source.extent)
     except OSError as error:
@@ -68,20 +113,20 @@ def stat_file(source: Source) -> FileInfo:
 
 
 def is_remote_file(source: Source) -> bool:
-    """Whether reading it waits for the network, and can run concurrently with other reads."""
+    """Return whether reading `source` needs a request that can run concurrently with others."""
     return not source.column and is_url(source.path)
 
 
 def add_extent(source: Source) -> Source:
-    """So that another process can read an archive's member without loading the index."""
+    """Add a member's extent, with which another process reads it without the archive's index."""
     if source.extent or source.column or source.length:
         return source
-    member = archives.split_path(source.path)
-    return source._replace(extent=archives.find_extent(*member)) if member else source
+    member = filesystem.split_archive_path(source.path)
+    return source._replace(extent=get_store().archives.find_extent(*member)) if member else source
 
 
 def unpack_embedded(sources: Sequence[Source], pack: Path) -> list[Source]:
-    """The same images with those embedded in Parquet copied to `pack`, for random access."""
+    """Copy images embedded in Parquet to `pack` for random access, and return the new sources."""
     packed = {}
     with pack.open("ab") as file:
         for source in sorted({source for source in sources if source.column}):
@@ -95,8 +140,8 @@ def unpack_embedded(sources: Sequence[Source], pack: Path) -> list[Source]:
 
 @functools.lru_cache(maxsize=2)
 def _read_container(archive: str, name: str, _info: FileInfo) -> bytes:
-    """A member that holds many images, and cannot be decompressed in part."""
-    return archives.read_member(archive, name, limits.MAX_MEMBER_BYTES)
+    """Read a member that holds many images, and cannot be decompressed in part."""
+    return get_store().archives.read_member(archive, name, limits.MAX_MEMBER_BYTES)
 
 
 def _describe_os_error(error: OSError) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal
 
-from coteach.data.sources import archives, filesystem
+from coteach.data.sources import filesystem
 from coteach.files import expand_path
 from coteach.urls import check_no_credentials, is_url
 
@@ -18,7 +18,7 @@ _ANCHOR = re.compile(r"hf://(?:datasets/|spaces/|buckets/)?[^/]+/[^/]+|[^/]+://[
 
 @dataclass(frozen=True)
 class VirtualPath:
-    """The read-only part of `Path` that the readers use. It is deliberately no `os.PathLike`."""
+    """The read-only part of `Path` that the readers use. It is deliberately not `os.PathLike`."""
 
     text: str  # absolute and normalised, with forward slashes
 
@@ -83,7 +83,7 @@ class VirtualPath:
             yield from VirtualPath(f"{self}/{name}").walk()
 
     def glob(self, pattern: str) -> Iterator["DataPath"]:
-        """Files only. `**` may only start the pattern."""
+        """Yield the matching files. `**` may only start the pattern."""
         is_recursive, pattern = pattern.startswith("**/"), pattern.removeprefix("**/")
         for directory, subdirectories, names in self.walk():
             relative = PurePosixPath(get_relative_name(directory, self))
@@ -98,20 +98,24 @@ DataPath = Path | VirtualPath
 
 
 def parse_path(path: str | os.PathLike[str]) -> DataPath:
-    """A path or a URL that the user gave."""
+    """Parse a path or a URL that the user gave."""
     text = os.fspath(path)
     check_no_credentials(text)
     if is_url(text):
         return VirtualPath(normalise_path(text))
     local = expand_path(text)
-    return VirtualPath(name) if archives.split_path(name := _make_absolute(local)) else local
+    return (
+        VirtualPath(name) if filesystem.split_archive_path(name := _make_absolute(local)) else local
+    )
 
 
 def join_path(directory: DataPath, name: str) -> DataPath:
     """Unlike `Path.joinpath`, this can lead into an archive."""
     if isinstance(directory, Path):
         path = directory / name
-        return VirtualPath(_make_absolute(path)) if archives.split_path(str(path)) else path
+        return (
+            VirtualPath(_make_absolute(path)) if filesystem.split_archive_path(str(path)) else path
+        )
     text = normalise_path(f"{directory}/{name}")
     if filesystem.is_virtual(text):
         return VirtualPath(text)
@@ -119,7 +123,7 @@ def join_path(directory: DataPath, name: str) -> DataPath:
 
 
 def normalise_path(path: str) -> str:
-    """Without `.`, `..` and repeated slashes."""
+    """Remove `.`, `..` and repeated slashes."""
     match = _ANCHOR.match(path)
     anchor = match[0] if match else ""
     rest = posixpath.normpath(re.sub("^/+", "/", path[len(anchor) :]))
@@ -127,7 +131,7 @@ def normalise_path(path: str) -> str:
 
 
 def get_relative_name(path: DataPath | str, root: DataPath) -> str:
-    """With forward slashes. It starts with `..` if `path` is outside `root`."""
+    """The result has forward slashes, and starts with `..` if `path` is outside `root`."""
     if is_url(str(path)) != is_url(str(root)):
         return str(path)
     if is_url(str(path)):
@@ -136,7 +140,7 @@ def get_relative_name(path: DataPath | str, root: DataPath) -> str:
 
 
 def split_components(path: DataPath) -> list[str]:
-    """Also the key by which `Path` sorts."""
+    """Return the components, which are also the key by which `Path` sorts."""
     return str(path).replace(os.sep, "/").split("/")
 
 

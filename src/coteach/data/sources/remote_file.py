@@ -5,7 +5,7 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from coteach.data.sources import remote
+from coteach.data.sources.remote import RemoteClient
 from coteach.errors import StorageError
 
 BLOCK_SIZE = 2 * 2**20
@@ -17,11 +17,12 @@ MIN_SEQUENTIAL_READS = 2
 class RemoteFile(io.RawIOBase):
     """A random read fetches only its own bytes. Sequential reads prefetch blocks concurrently."""
 
-    def __init__(self, url: str, size: int) -> None:
-        self._url, self._size = url, size
+    def __init__(self, client: RemoteClient, url: str) -> None:
+        self._client, self._url = client, url
         self._position = self._last_end = self._sequential_count = 0
         self._blocks: dict[int, Future[bytes]] = {}
         self._pool = ThreadPoolExecutor(MAX_READAHEAD_BLOCKS)
+        self._size = client.stat_object(url).size
 
     def readable(self) -> bool:
         return True
@@ -66,6 +67,6 @@ class RemoteFile(io.RawIOBase):
 
     def _fetch_range(self, start: int, length: int) -> bytes:
         length = min(length, self._size - start)
-        if len(content := remote.read_range(self._url, start, length)) != length:
+        if len(content := self._client.read_range(self._url, start, length)) != length:
             raise StorageError(f"cannot read {self._url}: it changed while it was being read")
         return content

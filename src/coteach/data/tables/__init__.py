@@ -3,16 +3,7 @@
 import csv
 from collections.abc import Collection
 
-from coteach.data.sources import archives as archives
-from coteach.data.sources import filesystem as filesystem
 from coteach.data.sources.paths import DataPath
-from coteach.data.sources.paths import VirtualPath as VirtualPath
-from coteach.data.sources.paths import get_relative_name as get_relative_name
-from coteach.data.sources.paths import is_inside as is_inside
-from coteach.data.sources.paths import join_path as join_path
-from coteach.data.sources.paths import normalise_path as normalise_path
-from coteach.data.sources.paths import parse_path as parse_path
-from coteach.data.sources.remote import map_requests as map_requests
 from coteach.data.tables.base import Table, normalise_header
 from coteach.data.tables.text import (
     build_record_table,
@@ -22,8 +13,6 @@ from coteach.data.tables.text import (
 )
 from coteach.data.tables.tools import read_cvat, read_label_studio
 from coteach.errors import CoteachError, summarise_error
-from coteach.shell import join_command as join_command
-from coteach.urls import is_url as is_url
 
 TEXT_SUFFIXES = {".csv", ".tsv", ".txt"}
 JSON_SUFFIXES = {".jsonl", ".ndjson"}

@@ -7,9 +7,7 @@ from typing import Any
 
 from coteach.data.labels import normalise_label
 from coteach.data.sources import Source
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.errors import CoteachError
 
 
@@ -38,22 +36,22 @@ class Table:
         return len(self.records)
 
     def is_ordered(self, column: str) -> bool:
-        """Whether the column's class names are grades, in order."""
+        """Return whether the column's class names are grades, in order."""
         return False
 
     def holds_images(self, column: str) -> bool:
         return False
 
     def find_embedded_rows(self, column: str) -> list[bool] | None:
-        """For each row, whether the image itself is in the table; None if it never is."""
+        """Return whether each row embeds its image, or None if the column embeds none."""
         return None
 
     def get_sources(self) -> list[Source] | None:
-        """Each row's image, if the table does not leave it to be located by name."""
+        """Return each row's image, or None if the images must be located by name."""
         return None
 
     def find_columns(self, names: Collection[str]) -> list[str]:
-        """The columns called one of `names`, in any case, and with spaces or underscores."""
+        """Return the columns called one of `names`, in any case, and with spaces or underscores."""
         keys = {normalise_header(name) for name in names}
         return [column for column in self.header if normalise_header(column) in keys]
 
@@ -63,7 +61,7 @@ def normalise_header(name: str) -> str:
 
 
 def format_cell(value: Any) -> str:
-    """A typed cell as text. Lists keep their brackets, by which several labels are noticed."""
+    """Convert a cell to text. A list keeps its brackets, so that multiple labels are detected."""
     if isinstance(value, list) and len(value) <= 1:
         return format_cell(value[0] if value else None)
     if value is None or (isinstance(value, float) and math.isnan(value)):

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from python_calamine import CalamineError, CalamineWorkbook
 
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell
 from coteach.data.tables.header import MAX_HEADER_ROW, build_table, score_header
 from coteach.errors import CoteachError, summarise_error

@@ -4,9 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from coteach.data.images import EXTENSIONS
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, normalise_header
 from coteach.errors import CoteachError
 
@@ -47,7 +45,7 @@ def build_table(
 
 
 def _repeats_as_data(header: list[str], records: list[list[str]], known: Collection[str]) -> bool:
-    """Whether the first row is a record: its last cell is also a value of that column."""
+    """Return whether the first row is a record: its last cell is also a value of that column."""
     last = max(index for index, cell in enumerate(header) if cell)
     is_named = any(normalise_header(cell) in known and not cell.isdecimal() for cell in header[:1])
     return not is_named and any(record[last].strip() == header[last] for record in records)

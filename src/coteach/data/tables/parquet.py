@@ -9,12 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from coteach.data.listing import check_row_count
-from coteach.data.sources import archives
+from coteach.data.sources import filesystem
+from coteach.data.sources.filesystem import map_requests
 from coteach.data.sources.parquet import open_parquet
-from coteach.data.sources.paths import (
-    DataPath,
-)
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell
 from coteach.errors import CoteachError, summarise_error
 from coteach.urls import is_url
@@ -90,7 +88,7 @@ class ParquetTable(Table):
 
         path, groups = str(self.path), range(self.file.num_row_groups)
         with _translate_errors(self.path):
-            if len(groups) > 1 and is_url(path) and not archives.split_path(path):
+            if len(groups) > 1 and is_url(path) and not filesystem.split_archive_path(path):
                 table = pa.concat_tables(map_requests(read_row_group, groups))  # a request for each
             else:
                 table = self.file.read([leaf])

@@ -13,9 +13,7 @@ from coteach.config import limits
 from coteach.data.images import EXTENSIONS
 from coteach.data.listing import check_row_count
 from coteach.data.sources import filesystem
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell
 from coteach.data.tables.header import MAX_HEADER_ROW, build_table, is_image_name, score_header
 from coteach.errors import (
@@ -119,7 +117,7 @@ def parse_delimited_table(path: DataPath, text: str, known: set[str]) -> Table:
 
 
 def _parse_path_list(text: str) -> list[list[str]]:
-    """The records of a list of `path label` lines; empty for any other text."""
+    """Return the records of a list of `path label` lines, or none for any other text."""
     records = []
     for line in filter(None, map(str.strip, io.StringIO(text, newline=None))):
         if match := _LISTED_PATH.fullmatch(line):
@@ -130,7 +128,7 @@ def _parse_path_list(text: str) -> list[list[str]]:
 
 
 def _parse_words(text: str) -> list[list[str]]:
-    """The rows of a table whose only delimiter is the space, without its `#` comments."""
+    """Return the rows of a table whose only delimiter is the space, without its `#` comments."""
     rows = []
     for line in filter(None, map(str.strip, io.StringIO(text, newline=None))):
         if not line.startswith("#"):

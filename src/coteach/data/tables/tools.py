@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from coteach.data.sources.paths import (
-    DataPath,
-)
+from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table
 from coteach.data.tables.text import build_record_table, parse_json, parse_xml
 from coteach.errors import CoteachError
 
 
 def read_label_studio(path: DataPath, text: str) -> Table:
-    """Its JSON export; or a list of flat objects, as its JSON-MIN is."""
+    """Read Label Studio's JSON export, or a list of flat objects such as its JSON-MIN."""
     tasks = parse_json(path, text)
     if not isinstance(tasks, list) or not all(isinstance(task, dict) for task in tasks):
         raise CoteachError(f"{path} is neither COCO with boxes, nor a list of tasks or rows")
@@ -30,8 +28,8 @@ def read_label_studio(path: DataPath, text: str) -> Table:
 
 
 def _flatten_task(task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any], Any]]:
-    """The data, the choices by control, and the annotator. Predictions are no labels, and nor is
-    a skipped annotation."""
+    """Return the data, the choices by control, and the annotator. Predictions and
+    skipped annotations are ignored."""
     if not isinstance(data := task.get("data"), dict):
         yield task, {}, None
         return
@@ -53,7 +51,7 @@ def _flatten_task(task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[s
 
 
 def read_cvat(path: DataPath) -> Table:
-    """The tags of "CVAT for images"."""
+    """Return the tags of "CVAT for images"."""
     if (root := parse_xml(path)).find("image/tag") is None:
         raise CoteachError(
             f"{path} has no CVAT tags; for Pascal VOC, pass the data set's directory"

@@ -4,23 +4,12 @@ from pathlib import Path
 
 from coteach.data.boxes import LAYOUTS as BOX_LAYOUTS
 from coteach.data.listing import Listing, ReadOptions
-from coteach.data.sources import archives as archives
-from coteach.data.sources import filesystem as filesystem
-from coteach.data.sources.paths import DataPath as DataPath
-from coteach.data.sources.paths import VirtualPath as VirtualPath
-from coteach.data.sources.paths import get_relative_name as get_relative_name
 from coteach.data.sources.paths import is_inside
-from coteach.data.sources.paths import join_path as join_path
-from coteach.data.sources.paths import normalise_path as normalise_path
-from coteach.data.sources.paths import parse_path as parse_path
-from coteach.data.sources.remote import map_requests as map_requests
 from coteach.data.writers.boxes import write_boxes
 from coteach.data.writers.changes import Changes
 from coteach.data.writers.directories import write_directories
 from coteach.data.writers.table import write_table
 from coteach.errors import CoteachError, format_parameter
-from coteach.shell import join_command as join_command
-from coteach.urls import is_url as is_url
 
 
 def write_dataset(

@@ -10,12 +10,8 @@ from coteach.data import boxes
 from coteach.data.boxes import yolo
 from coteach.data.images import EXTENSIONS
 from coteach.data.listing import Listing, ReadOptions
-from coteach.data.sources.paths import (
-    DataPath,
-    get_relative_name,
-    is_inside,
-)
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.filesystem import map_requests
+from coteach.data.sources.paths import DataPath, get_relative_name, is_inside
 from coteach.data.walk import is_ignored_name
 from coteach.data.writers.changes import Changes
 from coteach.data.writers.directories import make_file_name, stage_directory, try_link

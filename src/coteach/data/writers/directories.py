@@ -17,7 +17,7 @@ from coteach.data.labels import normalise_label
 from coteach.data.listing import Listing, Row
 from coteach.data.safe_csv import format_csv
 from coteach.data.sources import Source, filesystem, is_remote_file, read_bytes
-from coteach.data.sources.remote import map_requests
+from coteach.data.sources.filesystem import map_requests
 from coteach.data.walk import is_hidden_name
 from coteach.data.writers.changes import Changes
 from coteach.errors import UnreadableImageError

@@ -1,4 +1,4 @@
-"""What zip and tar files have in common."""
+"""The types and limits that zip and tar files share."""
 
 from typing import NamedTuple, Self
 
@@ -7,7 +7,7 @@ from coteach.errors import CoteachError
 
 
 class Extent(NamedTuple):
-    """Enough to read and verify a member with one request, and without the archive's index."""
+    """The location and checksum of a member, with which it is read without the archive's index."""
 
     offset: int  # of its header
     length: int  # of its header and its stored data
@@ -30,7 +30,7 @@ class Member(NamedTuple):
 
 
 def normalise_member_name(name: str, archive: str) -> str:
-    """A relative path that cannot lead outside the archive."""
+    """Return a relative path that cannot lead outside the archive."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     if len(parts) > limits.MAX_DIRECTORY_DEPTH + 1:
         raise CoteachError(

@@ -1,7 +1,6 @@
 """Zip files. `zipfile` lists them, but it reads members through one shared file position, and only
 with the whole index in memory; so members are decompressed here, from their extents."""
 
-import contextlib
 import itertools
 import struct
 import zlib
@@ -13,7 +12,8 @@ from coteach.data.sources.archives.members import (
     check_member_count,
     normalise_member_name,
 )
-from coteach.data.sources.objects import open_object
+from coteach.data.sources.archives.names import decode_names
+from coteach.data.sources.objects import ObjectReader
 from coteach.errors import CoteachError, StorageError, summarise_error
 
 STORED, DEFLATED = 0, 8
@@ -22,11 +22,11 @@ _LOCAL_HEADER = struct.Struct("<8xH16xHH")  # the method, and the lengths of the
 _MAX_HEADER_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF
 
 
-def list_members(path: str) -> list[Member]:
+def list_members(objects: ObjectReader, path: str, encoding: str) -> list[Member]:
     import zipfile
 
     try:
-        with open_object(path) as file, zipfile.ZipFile(file) as archive:
+        with objects.open_object(path) as file, zipfile.ZipFile(file) as archive:
             entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
             offsets = [*(entry.header_offset for entry in entries), archive.start_dir]
     except StorageError:
@@ -34,12 +34,17 @@ def list_members(path: str) -> list[Member]:
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise CoteachError(f"{path} is not a valid zip file: {summarise_error(error)}") from error
     check_member_count(len(entries), path)
-    members = []
+    # `zipfile` decodes a name as cp437, unless a flag or an extra field gives it in UTF-8.
+    raw_names = {
+        entry: entry.orig_filename.partition("\0")[0].encode("cp437")
+        for entry in entries
+        if not entry.flag_bits & UTF8_FLAG
+        and entry.filename == zipfile.ZipInfo(entry.orig_filename).filename
+    }
+    names, members = decode_names(raw_names.values(), encoding, "cp437", path), []
     for entry, (start, end) in zip(entries, itertools.pairwise(offsets), strict=True):
-        name, size, problem = entry.filename, entry.file_size, ""
-        if not entry.flag_bits & UTF8_FLAG:  # macOS writes UTF-8 without the flag.
-            with contextlib.suppress(UnicodeError):
-                name = name.encode("cp437").decode()
+        name = names[raw_names[entry]] if entry in raw_names else entry.filename
+        size, problem = entry.file_size, ""
         if entry.flag_bits & ENCRYPTED_FLAG:
             problem = "it is encrypted"
         elif entry.compress_type not in (STORED, DEFLATED):
@@ -57,7 +62,7 @@ def list_members(path: str) -> list[Member]:
 
 
 def extract_content(stored: bytes, extent: Extent) -> bytes | None:
-    """None if `stored` is not the expected member. It never expands past the declared size."""
+    """Decompress at most the declared size. Return None if `stored` is not the expected member."""
     try:
         method, name_length, extra_length = _LOCAL_HEADER.unpack_from(stored)
         data = memoryview(stored)[_LOCAL_HEADER.size + name_length + extra_length :]
