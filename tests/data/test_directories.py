@@ -86,7 +86,7 @@ def test_spellings_of_a_class_are_one_class(tmp_path):
 def test_a_file_name_in_another_encoding(tmp_path, tiny):
     write_class_directories(tmp_path / "photos", per_class=5)
     save_image(tmp_path / "photos/red/caf\udce9.png")
-    run = coteach.train(tmp_path / "photos", tmp_path / "run", **tiny)
+    run = coteach.audit(tmp_path / "photos", tmp_path / "run", **tiny)
     assert sum("caf" in row.image for row in run.labels) == 1
 
 

@@ -252,10 +252,10 @@ def test_nothing_vanishes(tmp_path):
     }
 
 
-def test_two_splits_linked_to_one_directory_are_leaks(tmp_path, photos, tiny):
+def test_two_splits_linked_to_one_directory_are_leaks(tmp_path, clean_photos, tiny):
     (tmp_path / "data").mkdir()
     for split in ("train", "val"):
-        (tmp_path / "data" / split).symlink_to(photos)
+        (tmp_path / "data" / split).symlink_to(clean_photos)
     assert "Every val image has a copy" in coteach.train("data", **tiny).summary()
 
 

@@ -134,7 +134,7 @@ def test_the_default_preprocessing_sees_the_edges(size):
     assert Preprocessing(32)(encode_image(image))[0, 0].min() > 200
 
 
-def test_unreadable_files_are_skipped_with_reasons(tmp_path, tiny):
+def test_unreadable_files_are_skipped_with_reasons(tmp_path, tiny, finished_run):
     root = tmp_path / "photos"
     write_class_directories(root, per_class=8)
     whole = encode_image(make_image(0, 1, (200, 200)), "JPEG")
@@ -150,7 +150,7 @@ def test_unreadable_files_are_skipped_with_reasons(tmp_path, tiny):
         (root / "red" / name).write_bytes(content)
     with (root / "red/vast.jpg").open("wb") as file:
         file.truncate(2**29)
-    run = coteach.train(root, tmp_path / "run", **tiny)
+    run = coteach.audit(root, tmp_path / "run", **tiny)
     reasons = {
         row["image"]: row["reason"].split(":")[0]
         for row in read_rows(run.directory / "skipped.csv")
@@ -163,7 +163,8 @@ def test_unreadable_files_are_skipped_with_reasons(tmp_path, tiny):
         "red/vast.jpg": "over the limit of 256 MiB a file",
     }
     assert len(run.labels) == 27 == coteach.inspect(root, decode_all=True)["used"]
-    assert run.evaluate(root)["skipped"] == 5 == sum(not p.label for p in run.predict(root))
+    trained = coteach.load(finished_run)
+    assert trained.evaluate(root)["skipped"] == 5 == sum(not p.label for p in trained.predict(root))
 
 
 def test_it_stops_if_most_files_fail(tmp_path, tiny):
@@ -256,7 +257,7 @@ def test_a_white_shape_on_transparency_stays_visible():
 def test_an_elongated_image_reaches_the_report(tmp_path, tiny):
     write_class_directories(tmp_path / "data", per_class=6)
     make_image(0, 0, (5000, 10)).save(tmp_path / "data/strip.png")
-    run = coteach.train(tmp_path / "data", tmp_path / "run", **tiny)
+    run = coteach.audit(tmp_path / "data", tmp_path / "run", **tiny)
     assert "strip.png" in (run.directory / "report.html").read_text()
 
 

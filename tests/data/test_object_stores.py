@@ -83,7 +83,7 @@ def test_a_bucket_gives_the_run_of_its_directory(
 ):
     monkeypatch.chdir(tmp_path)
     is_concurrent = require_concurrent_downloads(s3)
-    run = coteach.train(f"{PHOTOS}/", **tiny)
+    run = coteach.audit(f"{PHOTOS}/", **tiny)
     assert is_concurrent.is_set()
     assert any("continuation-token" in request.query for request in s3.requests)
     assert run.directory == tmp_path / "runs/photos" and run.record.data.path == PHOTOS
@@ -100,10 +100,11 @@ def test_a_bucket_gives_the_run_of_its_directory(
     assert len(s3.list_downloads()) < 60  # The report shows some of the 120.
 
     is_concurrent = require_concurrent_downloads(s3)
-    remote, local = run.predict(f"{PHOTOS}/red"), run.predict(photos / "red")
+    trained = coteach.load(finished_run)
+    remote, local = trained.predict(f"{PHOTOS}/red"), trained.predict(photos / "red")
     assert is_concurrent.is_set() and remote[0].image == f"{PHOTOS}/red/0-1.png"
     assert [p[1:] for p in remote] == [p[1:] for p in local]
-    assert run.evaluate("s3://data/small")["count"] == 6
+    assert trained.evaluate("s3://data/small")["count"] == 6
     run.relabel(tmp_path / "clean", threshold=0.5)
     assert set(read_tree(photos).values()) < set(read_tree(tmp_path / "clean").values())
 

@@ -163,7 +163,7 @@ def test_embedded_images_through_every_command(tmp_path, tiny, finetune):
     new = pq.read_table(tmp_path / "new.parquet").slice(0, 3).to_pydict()
     assert (new["label"], new["extra"]) == ([0, 1, 0], [0, 1, 3])
     assert new["label_source"] == ["model-labelled", "reviewed", "given"]
-    tuned = coteach.train(table, tmp_path / "tuned", history=False, **finetune)
+    tuned = coteach.train(table, tmp_path / "tuned", history=False, **finetune | {"epochs": 1})
     assert tuned.record.data.images["train"] == 45
 
 
@@ -173,16 +173,16 @@ def test_a_directory_of_shards(tmp_path):
     assert coteach.inspect(tmp_path)["splits"] == {"train": 45, "test": 9}
 
 
-def test_a_frame_of_paths_or_images(photos, tiny, tmp_path, monkeypatch):
+def test_a_frame_of_paths_or_images(photos, finished_run, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(photos)
     names = sorted(path.relative_to(photos).as_posix() for path in photos.glob("*/*"))
     frame = pd.DataFrame({"image": names, "label": [name.split("/")[0] for name in names]})
-    run = coteach.train(frame, tmp_path / "run", **tiny)
+    run = coteach.audit(frame, tmp_path / "run", **tiny)
     assert sorted(pd.DataFrame(run.labels)["image"]) == names and "srcdoc" in run._repr_html_()
     images = pd.DataFrame(
         {"image": pd.Series([make_image(2, 500), make_image(0, 500)], dtype=object)}
     )
-    assert [p.label for p in run.predict(images)] == ["blue", "red"]
+    assert [p.label for p in coteach.load(finished_run).predict(images)] == ["blue", "red"]
 
 
 def test_groups_and_votes_reach_the_report(photos, tiny, tmp_path):
@@ -192,7 +192,7 @@ def test_groups_and_votes_reach_the_report(photos, tiny, tmp_path):
         (str(save_image(tmp_path / "new.png", 2, 777)), "", ""),
     ]
     table = write_table(tmp_path / "t.csv", rows, ["image", "label", "patient"])
-    run = coteach.train(table, tmp_path / "run", group_column="patient", **tiny)
+    run = coteach.audit(table, tmp_path / "run", group_column="patient", **tiny)
     page = (run.directory / "report.html").read_text()
     assert "<bdi>blue</bdi> ×1, <bdi>red</bdi> ×1" in page and "Unlabelled images</h2>" in page
     assert read_rows(run.directory / "labels.csv")[-1]["suggested"] == "blue"
@@ -248,7 +248,7 @@ def test_a_hugging_face_data_set(photos, tiny, tmp_path):
     assert run.evaluate(splits["test"])["accuracy"] == run.record.metrics.test_accuracy > 0.5
 
 
-def test_what_pandas_users_hold(photos, run, tiny, tmp_path):
+def test_what_pandas_users_hold(photos, finished_run, tmp_path):
     paths = [str(photos / name) for name in ("red/0-1.png", "blue/2-1.png")]
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -262,7 +262,7 @@ def test_what_pandas_users_hold(photos, run, tiny, tmp_path):
         pd.concat([frame, frame], axis=1),
         np.array(paths),
     ):
-        assert [p.label for p in coteach.load(run).predict(data)] == ["red", "blue"]
+        assert [p.label for p in coteach.load(finished_run).predict(data)] == ["red", "blue"]
 
 
 def test_row_order_changes_nothing(photos, tiny, tmp_path):
