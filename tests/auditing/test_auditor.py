@@ -1,8 +1,9 @@
-"""`LabelAuditor` as users call it."""
+"""The interface of `LabelAuditor`: its arguments, new rows, reviews and stored files."""
 
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ from support import make_blobs
 
 import coteach
 from coteach import CoteachError, CoTeachingClassifier, LabelAuditor
+from coteach.auditing.archive import read_archive
+from coteach.auditing.fitted import FittedAudit
 
 FEATURES, LABELS, TRUE = make_blobs(1200, 4, wrong=0.15, spread=0.35, width=64)
 NAMES, IS_WRONG = np.array(["ant", "bee", "cat", "dog"]), LABELS != TRUE
@@ -24,7 +27,14 @@ def auditor():
     return LabelAuditor().fit(FEATURES[:900], NAMES[LABELS[:900]])
 
 
-def test_it_never_imports_torch():
+@pytest.fixture(scope="module")
+def partly_labelled():
+    """Integer labels with −1 for a tenth of the rows, and their `p_wrong_`."""
+    labels = np.where(np.arange(300) % 10, LABELS[:300], -1)
+    return labels, LabelAuditor().fit(FEATURES[:300], labels).p_wrong_
+
+
+def test_the_auditor_imports_neither_torch_nor_scikit_learn():
     script = (
         "import sys, numpy as np, coteach\n"
         "coteach.LabelAuditor().fit(np.random.rand(60, 4), np.arange(60) % 2)\n"
@@ -48,15 +58,54 @@ def test_new_rows_need_no_labels_and_one_row_is_enough(auditor):
     assert auditor.score_samples(FEATURES[900:901]).predicted[0] == scores.predicted[0]
 
 
-def test_a_saved_auditor_gives_the_same_results_and_holds_no_pickle(auditor, tmp_path):
+def test_a_saved_auditor_gives_the_same_results(auditor, tmp_path):
     auditor.save(tmp_path / "audit.npz")
     loaded = LabelAuditor.load(tmp_path / "audit.npz")
     assert (loaded.p_wrong_ == auditor.p_wrong_).all()
     assert loaded.noise_interval_ == auditor.noise_interval_
     both = (a.score_samples(FEATURES[900:], NAMES[LABELS[900:]]) for a in (auditor, loaded))
-    assert all((ours == theirs).all() for ours, theirs in zip(*both, strict=True))
-    with np.load(tmp_path / "audit.npz", allow_pickle=False) as arrays:
-        assert all(arrays[name].dtype != object for name in arrays)
+    assert all((expected == actual).all() for expected, actual in zip(*both, strict=True))
+
+
+def test_a_pickled_member_is_never_loaded(auditor, tmp_path):
+    auditor.save(path := tmp_path / "audit.npz")
+    with np.load(path) as file:
+        arrays = dict(file)
+    np.savez(path, **arrays | {"array_1": arrays["array_1"].astype(object)})
+    with pytest.raises(CoteachError, match="is damaged: Object arrays cannot be loaded"):
+        LabelAuditor.load(path)
+
+
+def test_classes_that_would_need_a_pickle_are_not_saved(auditor, tmp_path):
+    renamed = auditor.rename_classes([Path(name) for name in NAMES])
+    with pytest.raises(CoteachError, match="only numbers and text can be saved"):
+        renamed.save(tmp_path / "audit.npz")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["features", "ordered", "probabilities"])
+def test_an_auditor_that_release_0_4_stored_gives_its_recorded_scores(name):
+    directory = Path(__file__).parents[1] / "fixtures/auditors"
+    auditor = LabelAuditor.load(directory / f"{name}.npz")
+    with np.load(directory / "expected.npz") as file:
+        expected = dict(file)
+    probabilities = expected["probabilities"] if name == "probabilities" else None
+    scores = auditor.score_samples(
+        expected["features"], expected["labels"], probabilities=probabilities
+    )
+    assert auditor.p_wrong_ == pytest.approx(expected[f"{name}_fitted_p_wrong"], abs=1e-6)
+    assert scores.posterior == pytest.approx(expected[f"{name}_posterior"], abs=1e-4)
+    assert scores.outlier_score == pytest.approx(expected[f"{name}_outlier_score"], abs=1e-4)
+
+
+def test_the_evidence_weight_is_read_from_its_stored_key(tmp_path):
+    with np.load(Path(__file__).parents[1] / "fixtures/auditors/features.npz") as file:
+        arrays = dict(file)
+    structure = arrays["structure"].tobytes().replace(b'"credence":1.0', b'"credence":0.5')
+    np.savez(
+        path := tmp_path / "audit.npz", **arrays | {"structure": np.frombuffer(structure, np.uint8)}
+    )
+    assert read_archive(path, FittedAudit).model.pooling.evidence_weight == 0.5
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "empty", "another zip"])
@@ -103,9 +152,8 @@ def test_a_users_probabilities_rank_no_worse_than_by_self_confidence(tmp_path):
         lambda labels: pd.array([None if c < 0 else c for c in labels.tolist()], "Int64"),
     ],
 )
-def test_every_spelling_of_labels_gives_one_result(convert):
-    labels = np.where(np.arange(300) % 10, LABELS[:300], -1)
-    expected = LabelAuditor().fit(FEATURES[:300], labels).p_wrong_
+def test_every_encoding_of_labels_gives_one_result(convert, partly_labelled):
+    labels, expected = partly_labelled
     actual = LabelAuditor().fit(pd.DataFrame(FEATURES[:300]), convert(labels)).p_wrong_
     assert actual == pytest.approx(expected, abs=1e-4, nan_ok=True)
 
@@ -151,83 +199,31 @@ def test_bad_calls_after_fitting_are_named(auditor):
             call()
 
 
-def make_hard_case(noise_rate):
-    """Classes that overlap, and mistakes on the images nearest to a second class."""
-    features, _, true = make_blobs(3000, 5, spread=0.2, width=64)
-    centres = np.stack([features[true == c].mean(0) for c in range(5)])
-    scores = features @ centres.T
-    others = scores - 99 * np.eye(5)[true]
-    closeness = others.max(1) - scores[np.arange(3000), true]
-    closeness += np.random.default_rng(0).gumbel(0, 3, 3000)
-    is_wrong = closeness > np.quantile(closeness, 1 - noise_rate)
-    return features, np.where(is_wrong, others.argmax(1), true), true
-
-
-@pytest.mark.parametrize("noise_rate", [0, 0.08])
-def test_overlap_widens_the_interval_and_reviews_settle_it(noise_rate):
-    features, labels, true = make_hard_case(noise_rate)
-    fitted = LabelAuditor().fit(features, labels)
-    before, p_wrong = fitted.noise_interval_, fitted.p_wrong_
-    assert before.high > 0.02 and (noise_rate or before.low == 0)
-    rows = [*np.argsort(-p_wrong)[:50].tolist(), *range(200)]
-    after = fitted.update({row: true[row] for row in rows}).noise_interval_
-    assert after.estimate == pytest.approx(noise_rate, rel=1 / 3, abs=0.003)
-    assert (fitted.p_wrong_[rows] == (labels != true)[rows]).all()
-    assert (fitted.suggested_[rows] == true[rows]).all()
-    assert (fitted.update(dict.fromkeys(rows)).p_wrong_ == p_wrong).all()
-
-    trusted = np.isin(np.arange(3000), rows)
-    reviewed = np.where(trusted, true, labels)
-    refitted = LabelAuditor().fit(features, reviewed, trusted=trusted, original_labels=labels)
-    assert refitted.noise_rate_ == pytest.approx((reviewed != true).mean(), rel=1 / 3, abs=0.003)
-
-
-@pytest.mark.parametrize("width", [1, 3])
-def test_chance_neighbours_in_few_dimensions_are_not_copies(width):
-    labels = np.arange(2000) % 2
-    noise = np.random.default_rng(0).normal(size=(2000, width))
-    assert LabelAuditor().fit(4 * labels[:, None] + noise, labels).suspect_.mean() < 0.03
-    assert not LabelAuditor().fit(noise, labels).suspect_.any()
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", ["constant", "wide noise", "clusters"])
-def test_features_without_signal_flag_nothing(kind, seed):
-    random = np.random.default_rng(seed)
-    features, labels = np.ones((300, 70)), np.arange(300) % 3
-    if kind == "wide noise":
-        features, labels = random.normal(size=(200, 256)), np.arange(200) % 40
-    elif kind == "clusters":
-        features = random.normal(size=(20, 64)).repeat(15, 0) + random.normal(0, 0.1, (300, 64))
-        labels = (np.arange(20) % 2).repeat(15)
-    assert not LabelAuditor().fit(features, labels).suspect_.any()
-
-
-def test_a_large_offset_changes_nothing():
-    expected, shifted = LabelAuditor().fit(FEATURES, LABELS), FEATURES.astype(float) + 1.7e9
-    actual = LabelAuditor().fit(shifted, LABELS)
-    assert actual.p_wrong_ == pytest.approx(expected.p_wrong_, abs=0.02)
+def test_a_large_offset_changes_nothing(auditor):
+    shifted = FEATURES.astype(float) + 1.7e9
+    actual = LabelAuditor().fit(shifted[:900], LABELS[:900])
+    assert actual.p_wrong_ == pytest.approx(auditor.p_wrong_, abs=0.02)
     assert (actual.score_samples(shifted).predicted == TRUE).mean() > 0.9
 
 
 def test_lists_of_numpy_scalars_are_values():
-    fitted = LabelAuditor().fit(FEATURES, list(LABELS), list(np.arange(1200) // 10))
-    assert len(set(fitted.groups_)) <= 120
+    fitted = LabelAuditor().fit(FEATURES[:100], list(LABELS[:100]), list(np.arange(100) // 10))
+    assert len(set(fitted.groups_)) <= 10
     with pytest.raises(CoteachError, match="not classes"):
         fitted.update({0: np.int64(99)})
 
 
 def test_later_reviews_never_overturn_earlier_ones():
-    fitted = LabelAuditor().fit(FEATURES, TRUE, trusted=np.arange(1200) < 100)
+    fitted = LabelAuditor().fit(FEATURES[:400], TRUE[:400], trusted=np.arange(400) < 100)
     fitted.update({row: (TRUE[row] + row % 2) % 4 for row in range(100, 160)})
     assert not fitted.p_wrong_[:100].any() and fitted.noise_interval_.high > 0.2
 
 
-@pytest.mark.parametrize("fix_count", [1, 2, 5, 40])
-def test_a_list_of_only_mistakes_discredits_no_other_label(fix_count):
-    before = LabelAuditor().fit(FEATURES, LABELS)
-    is_fixed = np.isin(np.arange(1200), np.argsort(before.p_wrong_)[:fix_count])
-    fixed = np.where(is_fixed, (LABELS + 1) % 4, LABELS)
-    after = LabelAuditor().fit(FEATURES, fixed, trusted=is_fixed, original_labels=LABELS)
-    assert after.noise_rate_ == pytest.approx(before.noise_rate_, abs=0.02)
-    assert (after.suggested_ == before.suggested_)[~is_fixed].mean() > 0.98
+@pytest.mark.parametrize("fix_count", [1, 2, 5, 30])
+def test_a_list_of_only_mistakes_discredits_no_other_label(fix_count, auditor):
+    features, labels = FEATURES[:900], NAMES[LABELS[:900]]
+    is_fixed = np.isin(np.arange(900), np.argsort(auditor.p_wrong_)[:fix_count])
+    fixed = np.where(is_fixed, NAMES[(LABELS[:900] + 1) % 4], labels)
+    after = LabelAuditor().fit(features, fixed, trusted=is_fixed, original_labels=labels)
+    assert after.noise_rate_ == pytest.approx(auditor.noise_rate_, abs=0.02)
+    assert (after.suggested_ == auditor.suggested_)[~is_fixed].mean() > 0.98

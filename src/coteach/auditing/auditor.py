@@ -22,7 +22,7 @@ from coteach.auditing.config import DEFAULT_CONFIG, AuditConfig
 from coteach.auditing.duplicates import merge_groups
 from coteach.auditing.em import ObservedLabels
 from coteach.auditing.fitted import FittedAudit, RowFindings, SampleScores
-from coteach.auditing.fitting import Evidence, fit_posterior
+from coteach.auditing.fitting import AuditProblem, fit_posterior
 from coteach.auditing.index import FeatureIndex
 from coteach.auditing.outliers import OutlierModel, fit_outlier_model
 from coteach.auditing.posterior import PosteriorEstimate
@@ -94,11 +94,8 @@ class LabelAuditor:
             )
         observed = inputs.convert_reviews(labels, classes, trusted, original_labels)
         inputs.check_votes(votes or {}, len(labels), len(classes))
-        signed = inputs.convert_annotations(annotations, classes, len(labels))
-        (index, offset), config = (
-            self._build_index(features, probabilities, len(labels)),
-            self.config,
-        )
+        named_votes = inputs.convert_annotations(annotations, classes, len(labels))
+        index, offset = self._build_index(features, probabilities, len(labels))
         groups = (
             np.arange(len(labels)) if groups is None else inputs.encode_groups(groups, "groups")
         )
@@ -108,37 +105,50 @@ class LabelAuditor:
         self.groups_ = merge_groups(groups, scenes)
         if index is None or probabilities is not None:
             probabilities = inputs.convert_probabilities(probabilities, len(labels), len(classes))
-        evidence = Evidence(index, probabilities, self.groups_, scenes, len(classes), ordered)
-        estimate, references = fit_posterior(evidence, observed, config, self.seed)
+        problem = AuditProblem(
+            index=index,
+            probabilities=probabilities,
+            observed=observed,
+            groups=self.groups_,
+            scenes=scenes,
+            class_count=len(classes),
+            is_ordered=ordered,
+            config=self.config,
+            seed=self.seed,
+        )
+        estimate, references = fit_posterior(problem)
         self.held_out_predicted_ = classes[estimate.held_out_predicted]
         outliers, outlier_scores = None, np.zeros(len(labels), np.float32)
         if index:
             outliers, outlier_scores = fit_outlier_model(
-                index, labels, self.groups_, len(classes), config
+                index, labels, self.groups_, len(classes), self.config
             )
         self.posterior_, interval = self._add_evidence(
-            estimate, observed, signed or votes or {}, index
+            estimate, observed, named_votes or votes or {}, index
         )
         self.annotators_: list[AnnotatorSkill] = (
-            summarise_annotators(self.posterior_, signed, classes.tolist()) if signed else []
+            summarise_annotators(self.posterior_, named_votes, classes.tolist())
+            if named_votes
+            else []
         )
         log_odds, others = split_by_label(self.posterior_, labels)
+        rows = RowFindings(labels, log_odds, others.argmax(1), estimate.predicted, outlier_scores)
         self._state = FittedAudit(
-            self.config,
-            classes,
-            ordered,
-            offset,
-            index.scaling if index else None,
-            references,
-            outliers,
-            estimate.model,
-            RowFindings(labels, log_odds, others.argmax(1), estimate.predicted, outlier_scores),
-            interval,
-            estimate.noise_interval.estimate,
-            estimate.held_out_accuracy,
-            estimate.informed,
-            observed.reviewed >= 0,
-            np.full(len(labels), -1),
+            config=self.config,
+            classes=classes,
+            is_ordered=ordered,
+            offset=offset,
+            scaling=index.scaling if index else None,
+            references=references,
+            outliers=outliers,
+            model=estimate.model,
+            rows=rows,
+            noise_interval=interval,
+            given_noise_rate=estimate.noise_interval.estimate,
+            held_out_accuracy=estimate.held_out_accuracy,
+            informed=estimate.informed,
+            trusted=observed.reviewed >= 0,
+            reviewed=np.full(len(labels), -1),
         )
         return self.update({})
 

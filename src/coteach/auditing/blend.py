@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coteach.auditing.arrays import softmax
-from coteach.auditing.classifiers import Classifiers, Coefficients
 from coteach.auditing.config import AuditConfig
+from coteach.auditing.sources import Coefficients, LogitSource, Targets, TrainingRows, fit_sources
 
 MIN_SAMPLE_ROWS, MIN_SAMPLE_CELLS = 2500, 150_000  # The weights are fitted on at least these.
 
@@ -34,20 +34,20 @@ class Blend:
 
 
 class HeldOutLogits:
-    """The classifiers' logits for the training rows, after one fit to `targets`. `scene_count` is
-    the effective sample size: the labelled rows, with each set of copies counted once."""
+    """The logits of `sources` for the training rows, after one fit to `targets`."""
 
     def __init__(
         self,
-        classifiers: Classifiers,
+        sources: Sequence[LogitSource],
+        rows: TrainingRows,
         targets: np.ndarray,
         floors: np.ndarray,
-        scene_count: int,
         config: AuditConfig,
     ) -> None:
-        labelled, class_count = np.flatnonzero(targets.any(1)), targets.shape[1]
-        self.config, self.scene_count = config, scene_count
-        self.logits, coefficients = classifiers.fit_predict(targets)
+        is_labelled, class_count = targets.any(1), targets.shape[1]
+        labelled = np.flatnonzero(is_labelled)
+        self.sources, self.config, self.scene_count = sources, config, rows.scene_count
+        self.logits, coefficients = fit_sources(sources, rows, Targets.build(targets, is_labelled))
         sample_size = min(len(labelled), max(MIN_SAMPLE_ROWS, MIN_SAMPLE_CELLS // class_count))
         self.sample = np.random.default_rng(0).permutation(labelled)[:sample_size]
         sampled = [part[self.sample] for part in self.logits]
@@ -57,16 +57,15 @@ class HeldOutLogits:
         miss_rates = (1 - hits / targets.sum(0).clip(1)).astype(np.float32)
         # A small class that is recognised after all needs no floor.
         self.model = Blend(
-            coefficients, _equalise_margins(sampled), log_prior, floors * miss_rates**2
+            coefficients or None, _equalise_margins(sampled), log_prior, floors * miss_rates**2
         )
         scaled = [part.T * scale for part, scale in zip(sampled, self.model.scales, strict=True)]
         # (weights, classes, sample rows)
         self.sampled = np.array(np.broadcast_arrays(*scaled, log_prior[:, None]), "f", order="C")
         sharpness = config.sharpness * (1 - 1 / class_count)
-        sharpness *= (1 + config.sharpness_rows / scene_count) ** 0.5
-        self.default_weights = np.append(
-            sharpness * classifiers.shares / classifiers.shares.sum(), 0.5
-        )
+        sharpness *= (1 + config.sharpness_rows / rows.scene_count) ** 0.5
+        shares = np.array([source.prior_share for source in sources])
+        self.default_weights = np.append(sharpness * shares / shares.sum(), 0.5)
 
     def blend(self, weights: np.ndarray) -> np.ndarray:
         """Class probabilities."""

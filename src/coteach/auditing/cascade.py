@@ -11,7 +11,8 @@ import numpy as np
 
 from coteach.auditing.arrays import compute_whitening, sum_by_label
 from coteach.auditing.config import DEFAULT_CONFIG
-from coteach.auditing.scaling import convert_to_float32, fit_scaling
+from coteach.auditing.discriminant import Mahalanobis
+from coteach.auditing.scaling import Scaling, convert_to_float32, fit_scaling
 from coteach.auditing.selection import correct_labels
 
 MIN_SHARE, MAX_SHARE = 0.1, 0.25  # of the images, for the large backbone
@@ -58,9 +59,8 @@ def fit_gate(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Fi
     scaling = fit_scaling(features)
     scaled = (features - scaling.mean) / scaling.deviation
     means = sum_by_label(scaled, labels, int(labels.max()) + 1) / np.bincount(labels)[:, None]
-    weights = _solve_regularised(scaled - means[labels], means.T) / scaling.deviation[:, None]
-    midpoints = scaling.mean + means * scaling.deviation / 2
-    classifier = _build_map(weights, -(midpoints * weights.T).sum(1))
+    metric = Mahalanobis.fit(scaled - means[labels], means, DEFAULT_CONFIG.covariance_shrinkage)
+    classifier = _build_unscaled_map(*metric.compute_discriminant(), scaling)
     margins = _compute_margins(classifier.apply(features))
     min_margin = float(np.quantile(margins, np.clip(share, MIN_SHARE, MAX_SHARE)))
     is_needed = bool(auditor.informed_ and share >= MIN_SHARE)
@@ -71,18 +71,15 @@ def fit_imputation(small: np.ndarray, large: np.ndarray) -> AffineMap:
     """Ridge regression of `large` on `small`."""
     scaling, mean = fit_scaling(small), large.mean(0, dtype=np.float32)
     scaled = (small - scaling.mean) / scaling.deviation
-    weights = _solve_regularised(scaled, scaled.T @ (large - mean) / len(scaled))
-    weights /= scaling.deviation[:, None]
-    return _build_map(weights, mean - scaling.mean @ weights)
+    whitening = compute_whitening(scaled, DEFAULT_CONFIG.covariance_shrinkage)
+    weights = whitening @ (whitening.T @ (scaled.T @ (large - mean) / len(scaled)))
+    return _build_unscaled_map(weights, mean, scaling)
 
 
-def _solve_regularised(centred: np.ndarray, right_side: np.ndarray) -> np.ndarray:
-    """The inverse of the rows' shrunken covariance, times `right_side`."""
-    whitening = compute_whitening(centred, DEFAULT_CONFIG.covariance_shrinkage)
-    return np.asarray(whitening @ (whitening.T @ right_side))
-
-
-def _build_map(weights: np.ndarray, intercept: np.ndarray) -> AffineMap:
+def _build_unscaled_map(weights: np.ndarray, intercept: np.ndarray, scaling: Scaling) -> AffineMap:
+    """Convert an affine map of standardised features to one of the features themselves."""
+    weights = weights / scaling.deviation[:, None]
+    intercept = intercept - scaling.mean @ weights
     return AffineMap(np.ascontiguousarray(weights, np.float32), intercept.astype(np.float32))
 
 

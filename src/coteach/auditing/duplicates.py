@@ -177,9 +177,12 @@ class CopyGraph:
         row_count, weights = len(self.rows), self.distances[is_edge].clip(IDENTICAL_DISTANCE)
         edges = weights, (np.nonzero(is_edge)[0], self.rows[is_edge])
         tree = minimum_spanning_tree(sparse.csr_array(edges, (row_count, row_count))).tocoo()
+        clusters, edge_count = np.arange(row_count), 0
         for distance in CUT_DISTANCES:
-            is_short = tree.data <= distance
-            yield distance, _label_components(row_count, tree.row[is_short], tree.col[is_short])
+            if (is_short := tree.data <= distance).sum() > edge_count:
+                clusters = _label_components(row_count, tree.row[is_short], tree.col[is_short])
+                edge_count = is_short.sum()
+            yield distance, clusters
 
     def _accept_clusters(
         self, sets: np.ndarray, rows: np.ndarray, clusters: np.ndarray, labels: np.ndarray

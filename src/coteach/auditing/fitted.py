@@ -9,13 +9,14 @@ from scipy import special
 from coteach.auditing import inputs
 from coteach.auditing.arrays import join_by_label, list_blocks, normalise_norms, split_by_label
 from coteach.auditing.calibration import estimate_batch_shift, select_suspects
-from coteach.auditing.classifiers import References, compute_given_logits
 from coteach.auditing.config import AuditConfig
 from coteach.auditing.duplicates import IDENTICAL_DISTANCE
+from coteach.auditing.feature_models import References
 from coteach.auditing.neighbours import Neighbours, search_references
 from coteach.auditing.outliers import OutlierModel
 from coteach.auditing.posterior import PosteriorModel
 from coteach.auditing.scaling import Scaling
+from coteach.auditing.sources import NewFeatures, NewRows, list_sources
 from coteach.auditing.spot_check import Interval
 from coteach.errors import CoteachError
 
@@ -82,17 +83,18 @@ class FittedAudit:
                 )
             neighbours = search_references(scaled, references.voters.astype(np.float32))
             copy_of = self._find_known_copies(scaled, references, neighbours)
-            logits = references.predict_logits(scaled, neighbours, self.model.coefficients, config)
+            new_rows = NewRows(NewFeatures(scaled, references, neighbours))
         else:
             probabilities = inputs.convert_probabilities(
                 probabilities, row_count, len(self.classes)
             )
             copy_of = np.full(len(probabilities), -1)
-            logits = [compute_given_logits(probabilities, config)] * 2
+            new_rows = NewRows(probabilities=probabilities)
 
         labels = np.full(len(copy_of), None) if labels is None else labels
         labels = inputs.encode_labels(labels, self.classes)[0]
-        posterior, _, predicted = self.model.predict(logits, labels, self.is_ordered)
+        sources = list_sources(config, has_probabilities=not references, is_ordered=self.is_ordered)
+        posterior, _, predicted = self.model.predict(sources, new_rows, labels)
         log_odds, others = split_by_label(posterior, labels)
         if self.informed:
             log_odds += estimate_batch_shift(log_odds[labels >= 0], self.given_noise_rate)

@@ -6,46 +6,48 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coteach.auditing.arrays import iterate_parallel
-from coteach.auditing.classifiers import (
-    Classifiers,
-    FeatureClassifiers,
-    GivenProbabilities,
-    OrderedClassifiers,
-    References,
-    compute_given_logits,
-)
 from coteach.auditing.config import AuditConfig
 from coteach.auditing.em import ObservedLabels
+from coteach.auditing.feature_models import FeatureModels, References
 from coteach.auditing.folds import FOLD_COUNT
 from coteach.auditing.index import FeatureIndex
 from coteach.auditing.neighbours import Neighbours
 from coteach.auditing.posterior import PosteriorEstimate, estimate_posterior
+from coteach.auditing.sources import LogitSource, NewFeatures, NewRows, TrainingRows, list_sources
 
 MAX_FITTED_ROWS, MAX_FITTED_CELLS = 2**17, 50_000_000  # cells: rows × classes
 MIN_ROWS_PER_CLASS = 50
 BLOCK_CELLS = 2**21
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What the classifiers read: `probabilities` if there are any, and otherwise `index`."""
+@dataclass(frozen=True, kw_only=True)
+class AuditProblem:
+    """The inputs of one fit. The sources read `probabilities` if there are any, or else `index`."""
 
     index: FeatureIndex | None
     probabilities: np.ndarray | None
+    observed: ObservedLabels
     groups: np.ndarray
     scenes: np.ndarray
     class_count: int
     is_ordered: bool
+    config: AuditConfig
+    seed: int
+
+    def list_sources(self) -> list[LogitSource]:
+        has_probabilities = self.probabilities is not None
+        return list_sources(
+            self.config, has_probabilities=has_probabilities, is_ordered=self.is_ordered
+        )
 
 
-def fit_posterior(
-    evidence: Evidence, observed: ObservedLabels, config: AuditConfig, seed: int
-) -> tuple[PosteriorEstimate, References | None]:
-    is_fitted = select_fitted_rows(observed.current, evidence.groups, evidence.class_count, seed)
+def fit_posterior(problem: AuditProblem) -> tuple[PosteriorEstimate, References | None]:
+    labels = problem.observed.current
+    is_fitted = select_fitted_rows(labels, problem.groups, problem.class_count, problem.seed)
     rows = np.flatnonzero(is_fitted)
-    estimate, references = _fit_rows(evidence, rows, observed, config, seed)
+    estimate, references = _fit_rows(problem, rows)
     if not is_fitted.all():
-        estimate = _score_other_rows(evidence, is_fitted, estimate, references, observed, config)
+        estimate = _score_other_rows(problem, is_fitted, estimate, references)
     return estimate, references and replace(references, voter_rows=rows[references.voter_rows])
 
 
@@ -71,56 +73,66 @@ def select_fitted_rows(
 
 
 def _fit_rows(
-    evidence: Evidence, rows: np.ndarray, observed: ObservedLabels, config: AuditConfig, seed: int
+    problem: AuditProblem, rows: np.ndarray
 ) -> tuple[PosteriorEstimate, References | None]:
-    observed = ObservedLabels(*(labels[rows] for labels in observed))
-    groups, is_labelled = evidence.groups[rows], observed.current >= 0
-    classifiers: Classifiers
-    if evidence.probabilities is not None:
-        classifiers = GivenProbabilities(evidence.probabilities[rows], config)
+    observed, config = (
+        ObservedLabels(*(labels[rows] for labels in problem.observed)),
+        problem.config,
+    )
+    groups, is_labelled = problem.groups[rows], observed.current >= 0
+    models = probabilities = None
+    if problem.probabilities is not None:
+        probabilities = problem.probabilities[rows]
         config = replace(
-            config, sharpness=config.given_sharpness, min_plain_weight=config.given_plain_weight
+            config,
+            sharpness=config.given_sharpness,
+            min_plain_weight=config.given_plain_weight,
+            refit_count=0,
         )
     else:
-        assert evidence.index is not None
-        index = evidence.index.select_rows(rows)
-        classifiers = FeatureClassifiers(index, np.where(is_labelled, groups, -1), config, seed)
-    if evidence.is_ordered:
-        classifiers = OrderedClassifiers(classifiers, config)
-    scene_count = len(np.unique(evidence.scenes[rows][is_labelled]))
-    estimate = estimate_posterior(
-        classifiers, observed, groups, scene_count, evidence.class_count, config
+        assert problem.index is not None
+        index = problem.index.select_rows(rows)
+        models = FeatureModels(index, np.where(is_labelled, groups, -1), config, problem.seed)
+    training_rows = TrainingRows(
+        models=models,
+        probabilities=probabilities,
+        groups=groups,
+        scene_count=len(np.unique(problem.scenes[rows][is_labelled])),
+        class_count=problem.class_count,
+        is_ordered=problem.is_ordered,
     )
-    return estimate, classifiers.references
+    estimate = estimate_posterior(problem.list_sources(), training_rows, observed, config)
+    return estimate, models.references if models else None
 
 
 def _score_other_rows(
-    evidence: Evidence,
+    problem: AuditProblem,
     is_fitted: np.ndarray,
     fitted: PosteriorEstimate,
     references: References | None,
-    observed: ObservedLabels,
-    config: AuditConfig,
 ) -> PosteriorEstimate:
-    """A row's neighbours among all the rows vote, unless they are in its group."""
-    model, groups, index = fitted.model, evidence.groups, evidence.index
-    voter_labels = model.merger.merge_labels(observed.current)
-    fits = [replace(fit, voter_labels=voter_labels) for fit in model.coefficients]
+    """Extend `fitted` to all rows. A row's voters are its neighbours outside its own group, whether
+    or not they were fitted."""
+    model, groups, index, observed = fitted.model, problem.groups, problem.index, problem.observed
+    sources, voter_labels = problem.list_sources(), model.merger.merge_labels(observed.current)
 
     def score_block(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if references and index:
             voters, distances = (part[rows] for part in index.neighbours)
             is_voter = (groups[voters] != groups[rows, None]) & (voter_labels[voters] >= 0)
             neighbours = Neighbours(voters, np.where(is_voter, distances, np.inf))
-            logits = references.predict_logits(index.scaled[rows], neighbours, fits, config)
+            new_rows = NewRows(
+                NewFeatures(index.scaled[rows], references, neighbours, voter_labels)
+            )
         else:
-            assert evidence.probabilities is not None
-            logits = [compute_given_logits(evidence.probabilities[rows], config)] * 2
-        return model.predict(logits, observed.given[rows], evidence.is_ordered)
+            assert problem.probabilities is not None
+            new_rows = NewRows(probabilities=problem.probabilities[rows])
+        return model.predict(sources, new_rows, observed.given[rows])
 
     parts = fitted.posterior, fitted.pred_probs, fitted.predicted
     results = [np.empty((len(groups), *part.shape[1:]), part.dtype) for part in parts]
-    others, width = np.flatnonzero(~is_fitted), max(config.landmark_count, evidence.class_count)
+    others = np.flatnonzero(~is_fitted)
+    width = max(problem.config.landmark_count, problem.class_count)
     blocks = np.array_split(others, 1 + len(others) * width // BLOCK_CELLS)
     for result, part in zip(results, parts, strict=True):
         result[is_fitted] = part

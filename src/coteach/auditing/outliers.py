@@ -1,41 +1,16 @@
 """Images of no class: those that are far from every class, and by more than its members are."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from coteach.auditing.arrays import compute_whitening, list_blocks, map_parallel, sum_by_label
+from coteach.auditing.arrays import map_parallel, sum_by_label
 from coteach.auditing.config import AuditConfig
+from coteach.auditing.discriminant import Mahalanobis
 from coteach.auditing.index import FeatureIndex
-from coteach.auditing.matrix import Matrix
 from coteach.auditing.neighbours import Neighbours
 
 MIN_ROW_COUNT, MAX_FITTED_ROWS = 20, 10_000
-
-
-@dataclass(frozen=True)
-class Mahalanobis:
-    """The distance to the nearest class mean, under the covariance within the classes."""
-
-    whitening: np.ndarray
-    means: np.ndarray  # whitened
-
-    @classmethod
-    def fit(
-        cls, residuals: np.ndarray, means: np.ndarray, shrinkage: float, width: int | None
-    ) -> Self:
-        whitening = compute_whitening(residuals, shrinkage, width)
-        return cls(whitening, means @ whitening)
-
-    def measure(self, features: Matrix, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distances, and the nearest classes."""
-        distances, nearest = np.empty(len(rows), np.float32), np.empty(len(rows), np.int64)
-        for block in list_blocks(len(rows)):
-            whitened = features[rows[block]] @ self.whitening
-            nearest[block] = (whitened @ self.means.T - (self.means**2).sum(1) / 2).argmax(1)
-            distances[block] = np.linalg.norm(whitened - self.means[nearest[block]], axis=1)
-        return distances, nearest
 
 
 @dataclass(frozen=True)

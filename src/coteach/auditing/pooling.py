@@ -5,9 +5,9 @@ the classifier's. The plain hypothesis blames the classifier wherever it can, th
 blames the label, and the independent one lies between.
 """
 
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from scipy import special
 
@@ -23,17 +23,17 @@ class Posteriors(NamedTuple):
     dependent: np.ndarray
 
 
-@dataclass(frozen=True)
-class Pooling:
+class Pooling(msgspec.Struct, frozen=True):
     dependent_weight: float
     plain_weights: np.ndarray  # by label, and a last for no label
     shift: float  # of every label's log odds
     reliabilities: np.ndarray  # by label
-    credence: float = 1.0  # that the features predict the labels at all
+    # The probability that the features predict the labels at all. `name` is the stored key.
+    evidence_weight: float = msgspec.field(default=1.0, name="credence")
 
     def compute_posterior(self, posteriors: Posteriors, given: np.ndarray) -> np.ndarray:
         log_odds, others = self.pool_log_odds(posteriors, given)
-        return join_by_label(self.credence * special.expit(log_odds), others, given)
+        return join_by_label(self.evidence_weight * special.expit(log_odds), others, given)
 
     def pool_log_odds(
         self, posteriors: Posteriors, given: np.ndarray
@@ -67,28 +67,33 @@ def fit_pooling(
     overlaps = compute_overlaps(pred_probs)[rows]
     # On clean labels, the noise that a hypothesis finds grows with the square of the overlap.
     spurious_rate = float(overlaps.sum() / row_count) ** 2
-    doubt = min(1, spurious_rate / max(independent.sum() / row_count, 1e-9))
+    spurious_share = min(1, spurious_rate / max(independent.sum() / row_count, 1e-9))
     excess_rate = max((dependent - independent).sum() / row_count, 1e-9)
     dependent_weight = max(
         1 - config.overlap_discount * spurious_rate / excess_rate,
-        1 - doubt if is_dependence_likelier else 0,
+        1 - spurious_share if is_dependence_likelier else 0,
     )
     reliabilities = _estimate_reliabilities(posteriors.dependent, given, overlaps, config)
     plain_weights = np.maximum(
-        np.r_[1 - reliabilities, 0.0], max(config.min_plain_weight, doubt**2)
+        np.r_[1 - reliabilities, 0.0], max(config.min_plain_weight, spurious_share**2)
     )
     pooling = Pooling(float(dependent_weight), plain_weights.astype("f"), 0.0, reliabilities)
 
     mixed = independent + dependent_weight * (dependent - independent)
     unknown = np.maximum(plain, config.default_noise_rate)
     rate = float((unknown + reliabilities[labels] * (mixed - unknown)).sum() / row_count)
-    rate = max(rate, doubt * float(plain.sum() / row_count))  # EM can collapse to no noise.
+    rate = max(
+        rate, spurious_share * float(plain.sum() / row_count)
+    )  # EM can collapse to no noise.
     shift = find_shift(pooling.pool_log_odds(posteriors, given)[0][rows], rate)
     sampling_error = 1.65 * ((rate * (1 - rate) + 1 / row_count) / row_count) ** 0.5
-    reach = max(doubt, 1 - reliabilities[labels].sum() / row_count, dependent_weight > 0)
-    high = rate + reach * max(dependent.sum() / row_count - rate, 0) + sampling_error
+    uncertain_share = max(
+        spurious_share, 1 - reliabilities[labels].sum() / row_count, dependent_weight > 0
+    )
+    high = rate + uncertain_share * max(dependent.sum() / row_count - rate, 0) + sampling_error
     low = rate - np.hypot(spurious_rate, sampling_error)
-    return replace(pooling, shift=shift), Interval(rate, float(max(low, 0)), float(min(high, 1)))
+    interval = Interval(rate, float(max(low, 0)), float(min(high, 1)))
+    return msgspec.structs.replace(pooling, shift=shift), interval
 
 
 def _estimate_reliabilities(

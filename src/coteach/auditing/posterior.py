@@ -2,26 +2,28 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
-from coteach.auditing.arrays import encode_one_hot, map_parallel, normalise_rows, softmax
+from coteach.auditing.arrays import (
+    encode_one_hot,
+    list_blocks,
+    map_parallel,
+    normalise_rows,
+    softmax,
+)
 from coteach.auditing.blend import Blend, HeldOutLogits, compute_floors
 from coteach.auditing.class_faults import compute_z_score, find_same_classes
-from coteach.auditing.classifiers import (
-    Classifiers,
-    Coefficients,
-    FeatureClassifiers,
-    append_ordinal_logits,
-)
 from coteach.auditing.config import AuditConfig
 from coteach.auditing.em import EmState, Hypothesis, ObservedLabels, fit_plain_model, run_em
 from coteach.auditing.noise_model import NoiseModel
 from coteach.auditing.pooling import Pooling, Posteriors, compute_overlaps, fit_pooling
+from coteach.auditing.sources import LogitSource, NewRows, TrainingRows, predict_sources
 from coteach.auditing.spot_check import Interval
 
 MAX_DEPENDENT_CLASSES = 256  # That hypothesis's cost grows with the square of the class count.
@@ -59,18 +61,14 @@ class PosteriorModel:
     hypotheses: tuple[Hypothesis, ...]  # in the order of `Posteriors`
     pooling: Pooling
 
-    @property
-    def coefficients(self) -> list[Coefficients]:
-        """Of the first and the last blend; none if probabilities stand in for the classifiers."""
-        return [blend.coefficients for blend in (self.first, self.last) if blend.coefficients]
-
     def predict(
-        self, logits_by_blend: list[list[np.ndarray]], labels: np.ndarray, is_ordered: bool
+        self, sources: Sequence[LogitSource], rows: NewRows, labels: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`posterior`, `pred_probs` and `predicted`, for rows that were not fitted."""
-        if is_ordered:
-            logits_by_blend = list(map(append_ordinal_logits, logits_by_blend))
-        first, last = zip((self.first, self.last), logits_by_blend, strict=True)
+        """Return `posterior`, `pred_probs` and `predicted`, as in `PosteriorEstimate`, for rows
+        that were not fitted."""
+        blends = self.first, self.last
+        coefficients = [blend.coefficients or {} for blend in blends]
+        first, last = zip(blends, predict_sources(sources, rows, coefficients), strict=True)
         merger = self.merger
         given, posteriors = merger.merge_labels(labels), []
         for (blend, logits), hypothesis in zip((first, last, last), self.hypotheses, strict=True):
@@ -93,29 +91,26 @@ class PosteriorEstimate(NamedTuple):
 
 
 def estimate_posterior(
-    classifiers: Classifiers,
+    sources: Sequence[LogitSource],
+    rows: TrainingRows,
     observed: ObservedLabels,
-    groups: np.ndarray,
-    scene_count: int,
-    class_count: int,
     config: AuditConfig,
 ) -> PosteriorEstimate:
     def prepare_fit(labels: np.ndarray, count: int) -> Callable[[np.ndarray], HeldOutLogits]:
-        floors = compute_floors(labels, groups, count)
-        return partial(
-            HeldOutLogits, classifiers, floors=floors, scene_count=scene_count, config=config
-        )
+        floors = compute_floors(labels, rows.groups, count)
+        return partial(HeldOutLogits, sources, rows, floors=floors, config=config)
 
-    labels = observed.current
+    labels, class_count = observed.current, rows.class_count
     is_labelled, fit = labels >= 0, prepare_fit(labels, class_count)
     logits = fit(encode_one_hot(labels, class_count))
     pred_probs = logits.blend(logits.default_weights)
     held_out_predicted = pred_probs.argmax(1)
     accuracy = float((held_out_predicted == labels)[is_labelled].mean())
-    credence = _assess_evidence(logits, pred_probs, labels)
-    informed = credence > 0
+    evidence_weight = _assess_evidence(logits, pred_probs, labels)
+    informed = evidence_weight > 0
     merger = ClassMerger(np.arange(class_count), np.arange(class_count))
-    if informed and isinstance(classifiers, FeatureClassifiers):
+    # The user's probabilities and the grades of ordered classes have no merged form.
+    if informed and rows.probabilities is None and not rows.is_ordered:
         merger = _build_merger(
             find_same_classes(pred_probs, logits.logits, labels, config.min_z_score), labels
         )
@@ -126,7 +121,7 @@ def estimate_posterior(
 
     if informed:
         plain = fit_plain_model(logits, merged.given)
-        last, states, means = _refit_hypotheses(logits, fit, merged, classifiers.refit_count)
+        last, states, means = _refit_hypotheses(logits, fit, merged)
         posteriors, is_likelier = (
             Posteriors(plain.posterior, *means),
             states[1].log_likelihood > states[0].log_likelihood,
@@ -134,10 +129,12 @@ def estimate_posterior(
         pred_probs, states = states[1].pred_probs, [plain, *states]
         hypotheses = tuple(state.hypothesis for state in states)
         pooling, interval = fit_pooling(posteriors, pred_probs, merged.given, is_likelier, config)
-        if credence < 1:
-            reliabilities = credence * pooling.reliabilities
-            pooling = replace(pooling, credence=credence, reliabilities=reliabilities)
-            interval = Interval(credence * interval.estimate, 0, interval.high)
+        if evidence_weight < 1:
+            reliabilities = evidence_weight * pooling.reliabilities
+            pooling = msgspec.structs.replace(
+                pooling, evidence_weight=evidence_weight, reliabilities=reliabilities
+            )
+            interval = Interval(evidence_weight * interval.estimate, 0, interval.high)
         posterior = pooling.compute_posterior(posteriors, merged.given)
     else:  # Any noise rate would explain the labels, so they all stand.
         noise = NoiseModel.build_uniform(class_count, UNINFORMED_NOISE_RATE)
@@ -165,22 +162,21 @@ def _assess_evidence(logits: HeldOutLogits, pred_probs: np.ndarray, labels: np.n
     evidence that there can be, and one classifier may see what the blend does not."""
     labels, threshold = labels[is_labelled := labels >= 0], logits.config.min_z_score
     copy_factor = (len(labels) / logits.scene_count) ** 0.5
-    blend, first, discriminant, *rest = (
+    blend_z_score, *z_scores = (
         compute_z_score(scores[is_labelled], labels) / copy_factor
         for scores in itertools.chain([pred_probs], map(softmax, logits.logits))
     )
-    # The discriminant has a little of each row's own label, which adds up over many classes.
-    if max([first, *rest[:1]]) > threshold:
+    is_evidence = [source.is_evidence for source in logits.sources]
+    if max(itertools.compress(z_scores, is_evidence)) > threshold:
         return 1.0
     is_dominated = np.bincount(labels).max() > DOMINANT_SHARE * len(labels)
-    return 0.5 if is_dominated and max(blend, first, discriminant, *rest) > threshold / 2 else 0.0
+    return 0.5 if is_dominated and max(blend_z_score, *z_scores) > threshold / 2 else 0.0
 
 
 def _refit_hypotheses(
     logits: HeldOutLogits,
     fit: Callable[[np.ndarray], HeldOutLogits],
     observed: ObservedLabels,
-    refit_count: int,
 ) -> tuple[Blend, list[EmState], list[np.ndarray]]:
     """The last round's classifiers; and for the independent and the dependent hypothesis, its last
     state and its mean posterior over two rounds. Late rounds drift, and early ones miss noise."""
@@ -203,7 +199,7 @@ def _refit_hypotheses(
         return run_em(state.hypothesis, state.posterior, logits, observed)
 
     recent = deque[list[np.ndarray]](maxlen=2)
-    max_refit_count = refit_count and refit_count + config.extra_refit_count
+    max_refit_count = config.refit_count and config.refit_count + config.extra_refit_count
     for round_index in range(max_refit_count + 1):
         if round_index:  # Squaring damps a label's echo through its neighbours' targets.
             targets = normalise_rows((states[0].posterior + states[-1].posterior) ** 2)
@@ -211,7 +207,7 @@ def _refit_hypotheses(
             logits = fit(observed.impose_reviews(targets * (observed.given >= 0)[:, None]))
         states = map_parallel(advance_state, states)
         recent.append([state.posterior for state in states])
-        if round_index >= refit_count and _has_converged(
+        if config.refit_count <= round_index < max_refit_count and _has_converged(
             recent[0][-1], states[-1], observed.current >= 0, config.refit_tolerance
         ):
             break
@@ -223,7 +219,9 @@ def _has_converged(
     previous_posterior: np.ndarray, state: EmState, is_labelled: np.ndarray, tolerance: float
 ) -> bool:
     """A change under the squared overlap is drift: refitting finds that much on clean labels."""
-    changes = np.abs(state.posterior - previous_posterior).sum(1) / 2
+    changes = np.empty(len(is_labelled), np.float32)
+    for block in list_blocks(len(changes)):  # By block, to allocate no (N, classes) temporary.
+        changes[block] = np.abs(state.posterior[block] - previous_posterior[block]).sum(1) / 2
     overlap = compute_overlaps(state.pred_probs)[is_labelled].mean()
     return bool(changes[is_labelled].mean() < max(tolerance, overlap**2))
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from coteach.auditing.arrays import compute_similarity, encode_one_hot, map_parallel
 from coteach.auditing.auditor import LabelAuditor
 from coteach.auditing.config import DEFAULT_CONFIG
 from coteach.auditing.folds import FOLD_COUNT, assign_folds
 from coteach.auditing.index import FeatureIndex
+from coteach.auditing.ridge import predict_held_out_folds
 from coteach.auditing.scaling import fit_scaling
 
 MAX_BLOCK_COUNT = 4  # The audit's time grows with the width.
@@ -107,22 +107,10 @@ class _HeldOutFit:
 
     def compute_errors(self, indices: frozenset[int]) -> np.ndarray:
         kernel = np.exp(np.mean([self.similarities[index] for index in sorted(indices)], 0))
-        penalty = DEFAULT_CONFIG.ridge_penalty
-        return _compute_held_out_errors(kernel, self.targets, self.folds, penalty)
-
-
-def _compute_held_out_errors(
-    kernel: np.ndarray, targets: np.ndarray, folds: np.ndarray, penalty: float
-) -> np.ndarray:
-    """Each row's squared error under kernel ridge regression fitted on the other folds. All folds
-    come from one inverse A: a fold's residuals are A[fold, fold]⁻¹ (A targets)[fold]."""
-    inverse = linalg.inv(
-        kernel + np.float32(penalty) * np.eye(len(kernel), dtype=np.float32), assume_a="pos"
-    )
-    weights, predicted = inverse @ targets, targets.copy()
-    for fold in np.unique(folds):
-        rows = np.flatnonzero(folds == fold)
-        predicted[rows] -= linalg.solve(inverse[np.ix_(rows, rows)], weights[rows], assume_a="pos")
-    # The best rescaling, so that the penalty's shrinkage favours no candidate.
-    predicted *= max(0, (predicted * targets).sum() / ((predicted**2).sum() + 1e-12))
-    return np.asarray(((targets - predicted) ** 2).sum(1))
+        targets = self.targets
+        predicted = predict_held_out_folds(
+            kernel, targets, self.folds, DEFAULT_CONFIG.ridge_penalty
+        )
+        # Rescale optimally, so that the penalty's shrinkage favours no candidate.
+        predicted *= max(0, (predicted * targets).sum() / ((predicted**2).sum() + 1e-12))
+        return np.asarray(((targets - predicted) ** 2).sum(1))

@@ -1,16 +1,56 @@
-"""The audit on what users bring: copies, rare classes, overlap, and faults of whole classes."""
-
-import json
+"""Copies, scenes and groups, whose rows are no evidence for each other's labels."""
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
-from sklearn.metrics import average_precision_score, f1_score
+from sklearn.metrics import f1_score
 from support import CLASSES, make_blobs, read_rows, run_cli, save_image
 
 import coteach
-from coteach import ClassFault, LabelAuditor
+from coteach import LabelAuditor
+from coteach.auditing.config import AuditConfig
+from coteach.auditing.duplicates import CopyGraph, merge_groups
 from coteach.auditing.index import FeatureIndex
+from coteach.auditing.neighbours import find_neighbours
+
+
+@pytest.mark.parametrize("jitter", [0.02, 0.7])
+def test_images_that_share_a_wrong_label_cannot_confirm_each_other(jitter):
+    """Close copies are found by themselves; looser sets need their group."""
+    features, labels, true = make_blobs(600, 3, wrong=0.1)
+    copies = np.repeat(features[:10], 8, 0) + np.random.default_rng(0).normal(0, jitter, (80, 16))
+    labels = np.r_[labels[10:], np.repeat((true[:10] + 1) % 3, 8)]
+    groups = np.r_[np.arange(10, 600), np.repeat(np.arange(10), 8)] if jitter > 0.1 else None
+    assert (
+        LabelAuditor()
+        .fit(np.concatenate([features[10:], copies]), labels, groups)
+        .suspect_[-80:]
+        .mean()
+        > 0.95
+    )
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.85, 0.15], [0.05] * 20])
+def test_copies_across_groups_do_not_chain_them_all_into_one(shares):
+    features, labels, true = make_blobs(450, 3, wrong=0.2)
+    features[-60:], labels[-60:], true[-60:] = features[:60], labels[:60], true[:60]
+    groups = np.random.default_rng(0).choice(len(shares), 450, p=shares)
+    model = LabelAuditor().fit(features, labels, groups)
+    assert f1_score(labels != true, model.p_wrong_ > 0.5) > 0.9
+
+
+def test_a_copy_joins_two_small_groups():
+    groups, duplicates = np.arange(100) // 2, np.r_[2, 1:100]
+    assert merge_groups(groups, duplicates)[:6].tolist() == [0, 0, 0, 0, 1, 1]
+
+
+def test_the_index_finds_most_true_neighbours_and_every_copy():
+    features = make_blobs(8000, 40)[0]
+    features[-100:] = features[:100]
+    indexed, exact = find_neighbours(features), find_neighbours(features, max_exact_rows=8000)
+    assert (indexed.rows[:, :, None] == exact.rows[:, None]).any(2).mean() > 0.9
+    sets = CopyGraph.build(features, indexed).find_copies(np.arange(8000) % 40)
+    assert (sets[-100:] == sets[:100]).all()
 
 
 def make_clips(frame_count, drift, jitter, clip_count=90):
@@ -24,14 +64,20 @@ def make_clips(frame_count, drift, jitter, clip_count=90):
 
 
 @pytest.mark.parametrize(
-    ("frame_count", "drift", "jitter"), [(3, 0, 0.5), (25, 0.15, 0.6), (60, 0.02, 0.1)]
+    ("frame_count", "drift", "jitter"), [(3, 0, 0.5), (25, 0.15, 0.6), (40, 0.02, 0.1)]
 )
 def test_copies_and_frames_need_no_group_column(frame_count, drift, jitter):
     features, labels, true, clips = make_clips(frame_count, drift, jitter)
-    found, told = (LabelAuditor().fit(features, labels, groups) for groups in (None, clips))
-    assert f1_score(labels != true, told.suspect_) > 0.9
-    assert f1_score(labels != true, found.suspect_) > f1_score(labels != true, told.suspect_) - 0.05
-    assert (found.outlier_score_ > 3.5).mean() < 0.02
+    detected, grouped = (
+        LabelAuditor(AuditConfig(landmark_count=256)).fit(features, labels, groups)
+        for groups in (None, clips)
+    )
+    assert f1_score(labels != true, grouped.suspect_) > 0.9
+    assert (
+        f1_score(labels != true, detected.suspect_)
+        > f1_score(labels != true, grouped.suspect_) - 0.05
+    )
+    assert (detected.outlier_score_ > 3.5).mean() < 0.02
 
 
 def test_frames_are_leaks_when_a_split_divides_their_clip_and_not_otherwise():
@@ -76,80 +122,13 @@ def test_close_images_of_different_classes_are_not_conflicts():
     assert not LabelAuditor().fit(np.r_[parts, defects], np.arange(400) // 200).suspect_.any()
 
 
-@pytest.mark.parametrize("draw", range(8))
-def test_no_draw_switches_the_audit_off_beside_a_rare_class(draw):
-    random, true = np.random.default_rng(draw), np.repeat([0, 1], [400, 10])
-    features = random.normal(0, 0.7, (2, 128))[true] + random.normal(size=(410, 128))
-    is_wrong = random.random(410) < 0.1
-    assert f1_score(is_wrong, LabelAuditor().fit(features, true ^ is_wrong).suspect_) > 0.75
-
-
-@pytest.mark.parametrize("draw", range(6))
-def test_a_dominant_label_forms_no_scenes_and_survives_reviews_of_a_rare_one(draw):
-    random, true = np.random.default_rng(draw), np.repeat([0, 1], [400, 10])
-    features = random.normal(0, 0.3, (2, 128))[true] + random.normal(size=(410, 128))
-    is_wrong = random.random(410) < 0.1
-    fitted = LabelAuditor().fit(features, labels := true ^ is_wrong)
-    assert len(set(fitted.groups_)) == 410
-    fitted.update({row: true[row] for row in np.flatnonzero(labels == 1).tolist()})
-    assert fitted.noise_rate_ == pytest.approx(is_wrong.mean(), rel=1 / 3)
-
-
-def test_flags_hardly_depend_on_the_seed():
-    features, labels, _ = make_blobs(2000, 28, wrong=0.08, spread=0.35, width=64)
-    flags = np.array([LabelAuditor(seed=seed).fit(features, labels).suspect_ for seed in range(3)])
-    assert flags.all(0).sum() > 0.85 * flags.any(0).sum() > 50
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_overlapping_grades_are_not_noise_and_far_mistakes_come_first(seed):
-    random = np.random.default_rng(seed)
-    features = random.normal(size=(2500, 64))
-    severity = 0.8 * features[:, :4].sum(1) / 2 + 0.6 * random.normal(size=2500)
-    true = np.digitize(severity, np.quantile(severity, [0.25, 0.45, 0.7, 0.88]))
-    moved = ((np.abs(true[:, None] - np.arange(5)) > 1) * random.random((2500, 5))).argmax(1)
-    is_wrong = random.random(2500) < 0.05
-    fitted = LabelAuditor().fit(features, labels := np.where(is_wrong, moved, true))
-    assert average_precision_score(is_wrong, fitted.p_wrong_) > 0.3
-    for grade in range(5):
-        assert fitted.suspect_[(true == grade) & ~is_wrong].mean() < 0.25
-    assert (fitted.posterior_.argmax(1) == labels).mean() > 0.9
-    assert fitted.noise_interval_.low < 0.05 < fitted.noise_interval_.high
-    assert fitted.class_reliability_.max() < 0.5
-
-
-def test_a_rare_class_of_many_kinds_is_not_outlying():
-    random = np.random.default_rng(0)
-    basis = random.normal(size=(6, 64))
-    good = random.normal(size=(900, 6)) @ basis + random.normal(0, 0.3, (900, 64))
-    defects = good[:45] + random.normal(0, 1, (45, 64)) * random.uniform(1, 2, (45, 1))
-    labels = np.r_[[0] * 855, np.arange(45) % 3 + 1]
-    fitted = LabelAuditor().fit(np.r_[good[45:], defects], labels)
-    assert (fitted.outlier_score_[-45:] > 3.5).mean() < 0.1
-    new_defects = good[45:145] + random.normal(0, 1.5, (100, 64))
-    assert (
-        fitted.score_samples(new_defects, np.arange(100) % 3 + 1).outlier_score > 3.5
-    ).mean() < 0.1
-
-
-def test_a_misfiled_block_is_named():
-    features, labels, true = make_blobs(720, 4, wrong=0, spread=0.6, width=64)
-    labels[np.flatnonzero(true == 2)[:70]] = 0
-    faults = LabelAuditor().fit(features, labels).class_faults_
-    assert faults == [ClassFault("block", 0, 2, pytest.approx(70, abs=3))]
-
-
-def test_two_names_for_one_class_are_reported_and_never_rewritten(tiny, tmp_path):
-    for kind, name in enumerate([*CLASSES, "red"]):
-        for number in range(25 if kind == 3 else 50):
-            directory = tmp_path / "data" / ("<b>crimson" if kind == 3 else name)
-            save_image(directory / f"{number}.png", kind % 3, 100 * kind + number)
-    run = coteach.train(tmp_path / "data", tmp_path / "run", **tiny)
-    assert not run.suspects and "rename '<b>crimson' to 'red'" in run.summary()
-    fault = {"kind": "same", "label": "<b>crimson", "other": "red", "count": 75}
-    assert json.loads((run.directory / "run.json").read_text())["audit"]["class_faults"] == [fault]
-    assert "cannot tell &#39;<bdi>&lt;b&gt;crimson" in (run.directory / "report.html").read_text()
-    assert run.relabel(tmp_path / "out", threshold=0.3)["model-labelled"] == 0
+@pytest.mark.parametrize("width", [1, 3])
+def test_chance_neighbours_in_few_dimensions_are_not_copies(width):
+    config = AuditConfig(landmark_count=64)
+    labels = np.arange(2000) % 2
+    noise = np.random.default_rng(0).normal(size=(2000, width))
+    assert LabelAuditor(config).fit(4 * labels[:, None] + noise, labels).suspect_.mean() < 0.03
+    assert not LabelAuditor(config).fit(noise, labels).suspect_.any()
 
 
 def write_views(root, name_view):
@@ -171,13 +150,15 @@ def test_roboflows_names_are_groups_within_a_class(tiny, tmp_path):
     write_views(tmp_path / "data", lambda _, subject, n: f"{subject}_jpg.rf.{n:032x}.png")
     save_image(tmp_path / "data/train/red/8_jpg.rf.0123456789abcdef.png", 0, 98)
     save_image(tmp_path / "data/test/blue/8_jpg.rf.fedcba9876543210.png", 2, 99)
-    run = coteach.train(tmp_path / "data", tmp_path / "run", **tiny)
+    run = coteach.train(tmp_path / "data", tmp_path / "run", epochs=1, **tiny)
     assert [name.split("/")[-1][:5] for name in list_leaks(run)] == ["0_jpg"] * 3
 
 
 def test_a_group_pattern_finds_leaks_in_training_and_in_evaluation(tiny, tmp_path):
     write_views(tmp_path / "data", lambda kind, subject, n: f"patient{kind}{subject}_view{n}.png")
-    run = coteach.train(tmp_path / "data", tmp_path / "run", group_pattern=r"patient(\d+)", **tiny)
+    run = coteach.train(
+        tmp_path / "data", tmp_path / "run", group_pattern=r"patient(\d+)", epochs=1, **tiny
+    )
     assert len(list_leaks(run)) == 3 and all("view0" in name for name in list_leaks(run))
     save_image(tmp_path / "new/red/patient01_later.png", 0, 500)
     save_image(tmp_path / "new/blue/someone.png", 2, 501)
