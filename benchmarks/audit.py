@@ -27,7 +27,7 @@ def compute_best_f1(is_wrong: np.ndarray, ranking: np.ndarray) -> float:
 
 
 def format_percents(*shares: object) -> str:
-    """Each is a value, or one for each seed."""
+    """Format the mean of each share, which is one value or one for each seed."""
     return " / ".join(f"{100 * np.mean(share):.1f}" for share in shares)
 
 
@@ -48,7 +48,7 @@ def measure_case(data: Arrays) -> list[object]:
             model, features, labels, method="predict_proba", n_jobs=-1
         )
         given = LabelAuditor().fit(None, labels, probabilities=probabilities).p_wrong_
-        *ours, peers, from_given, peers_from_given = (
+        *results, baseline, given_result, given_baseline = (
             average_precision_score(is_wrong, ranking)
             for ranking in (
                 *rankings,
@@ -63,8 +63,8 @@ def measure_case(data: Arrays) -> list[object]:
                 f1_score(is_wrong, issues["is_label_issue"]),
             ),
             format_percents([compute_best_f1(is_wrong, ranking) for ranking in rankings]),
-            format_percents(ours, peers),
-            format_percents(from_given, peers_from_given),
+            format_percents(results, baseline),
+            format_percents(given_result, given_baseline),
         ]
     if data.true_groups is not None and is_wrong.any():
         grouped = LabelAuditor().fit(data.features, labels, data.true_groups).suspect_

@@ -26,7 +26,7 @@ def load_column(spec: str, readouts: Sequence[str] = (OUTPUT,)) -> Arrays:
 
 
 def load_clips(name: str, readouts: Sequence[str]) -> Arrays:
-    """It has no test set."""
+    """Load the `clips` data, with an empty test set and the tracks as true groups."""
     column = parse_column(f"clips:{name}")
     features, true_labels = (
         column.load_features("train", readouts=readouts),
@@ -50,7 +50,8 @@ def flip_labels(
 
 
 def flip_by_similarity(data: Arrays) -> Arrays:
-    """Labels go to the nearest other class centre, the more often the closer it is."""
+    """Flip labels to the nearest other class centre, with a probability that grows with its
+    similarity."""
     features = peer.normalise_features(data.features, data.features.mean(0, dtype=np.float32))
     centres = np.stack(
         [features[data.true_labels == c].mean(0) for c in range(data.true_labels.max() + 1)]
@@ -63,7 +64,7 @@ def flip_by_similarity(data: Arrays) -> Arrays:
 
 
 def take_first(data: Arrays, count: int, classes: tuple[int, ...] = ()) -> Arrays:
-    """The first `count` training images, of only these `classes` if any are given."""
+    """Return the first `count` training images, restricted to `classes` if any are given."""
     classes = classes or tuple(range(data.true_labels.max() + 1))
     train = np.flatnonzero(np.isin(data.true_labels, classes))[:count]
     test = np.isin(data.test_true_labels, classes)
@@ -76,7 +77,7 @@ def take_first(data: Arrays, count: int, classes: tuple[int, ...] = ()) -> Array
 
 
 def flip_by_uncertainty(data: Arrays, temperature: float) -> Arrays:
-    """Labels drawn from a softened classifier, so that only the hard images are ever wrong."""
+    """Draw labels from a classifier at `temperature`, so that only hard images get wrong ones."""
     features = peer.normalise_features(data.features, data.features.mean(0, dtype=np.float32))
     logits = LogisticRegression().fit(features, data.true_labels).decision_function(features)
     draws = np.random.default_rng(1).gumbel(size=logits.shape)
@@ -95,7 +96,7 @@ def load_digit_arrays() -> Arrays:
 
 
 def add_rare_class(classes: tuple[int, int], draw: int) -> Arrays:
-    """400 images of one class and 10 of another, with 10% of the labels swapped."""
+    """Return 400 images of one class and 10 of another, with 10% of the labels swapped."""
     data = take_first(load_column("cifar10n:clean"), 10_000, tuple(sorted(classes)))
     common, rare = (np.flatnonzero(data.true_labels == (c == max(classes))) for c in classes)
     rows = np.r_[common[400 * draw :][:400], rare[10 * draw :][:10]]
@@ -103,8 +104,8 @@ def add_rare_class(classes: tuple[int, int], draw: int) -> Arrays:
 
 
 def assign_grades(data: Arrays, visibility: float, share: float) -> Arrays:
-    """Five ordered grades of a severity that correlates with the features by `visibility`. A
-    `share` of the labels is moved by two grades or more."""
+    """Label five ordered grades of a severity whose correlation with the features is `visibility`.
+    A `share` of the labels is moved by two grades or more."""
     random, row_count = np.random.default_rng(3), len(data.features)
     features = np.concatenate([data.features, data.test_features]).astype(np.float32)
     visible = stats.zscore(stats.zscore(features) @ random.normal(size=features.shape[1]))

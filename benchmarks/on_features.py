@@ -1,4 +1,4 @@
-"""The audit and the default method on cached features, in this process: the quick loop."""
+"""The audit and the default method on cached features, in one process."""
 
 import functools
 from collections.abc import Mapping, Sequence

@@ -13,6 +13,8 @@ from coteach.auditing.config import AuditConfig
 from coteach.auditing.posterior import MAX_DEPENDENT_CLASSES
 from coteach.data.noise import inject_noise
 
+FEW_LANDMARKS = AuditConfig(landmark_count=256)  # It halves the time on thousands of rows.
+
 
 @pytest.mark.parametrize("classes", [2, 10])
 def test_p_wrong_is_a_probability(classes):
@@ -33,21 +35,21 @@ def test_p_wrong_is_a_probability(classes):
 def test_each_class_gets_its_own_noise_estimate():
     features, _, true = make_blobs(1500, 3, wrong=0)
     labels = np.where((true == 0) & (np.arange(1500) % 5 < 2), 1, true)
-    p_wrong = LabelAuditor().fit(features, labels).p_wrong_
+    p_wrong = LabelAuditor(FEW_LANDMARKS).fit(features, labels).p_wrong_
     assert [p_wrong[labels == c].mean() for c in range(3)] == pytest.approx(
         [0, 200 / 700, 0], abs=0.03
     )
 
 
 def test_instance_dependent_noise_is_told_from_uniform_noise():
-    features, uniform, true = make_blobs(2500, 4, wrong=0.25, spread=0.8)
+    features, uniform, true = make_blobs(6000, 4, wrong=0.25, spread=0.8)
     centres = np.stack([features[true == c].mean(0) for c in range(4)])
     scores = 0.15 * (features @ centres.T - (centres**2).sum(1) / 2) - 0.5 * np.eye(4)[true]
     dependent = (scores + np.random.default_rng(0).gumbel(size=scores.shape)).argmax(1)
-    result = LabelAuditor().fit(features, dependent)
+    result = LabelAuditor(FEW_LANDMARKS).fit(features, dependent)
     assert (
         result.is_instance_dependent_
-        and not LabelAuditor().fit(features, uniform).is_instance_dependent_
+        and not LabelAuditor(FEW_LANDMARKS).fit(features, uniform).is_instance_dependent_
     )
     assert result.noise_rate_ == pytest.approx((dependent != true).mean(), abs=0.03)
     assert f1_score(dependent != true, result.suspect_) > 0.9
@@ -80,13 +82,15 @@ def test_very_noisy_labels_on_uneven_classes_are_not_explained_away():
     features, _, true = make_blobs(6000, 10, spread=0.8)
     keep = np.arange(6000) < 6000 // (1 + true)
     labels = inject_noise(true[keep], "abcdefghij", "symmetric:0.6", 0)
-    assert LabelAuditor().fit(features[keep], labels).noise_rate_ == pytest.approx(0.6, abs=0.06)
+    assert LabelAuditor(FEW_LANDMARKS).fit(features[keep], labels).noise_rate_ == pytest.approx(
+        0.6, abs=0.06
+    )
 
 
 def test_too_many_classes_for_the_dependent_hypothesis():
     class_count = MAX_DEPENDENT_CLASSES + 1
     features, labels, true = make_blobs(6 * class_count, class_count, wrong=0.1, width=48)
-    auditor = LabelAuditor(AuditConfig(landmark_count=256)).fit(features, labels)
+    auditor = LabelAuditor(FEW_LANDMARKS).fit(features, labels)
     assert f1_score(labels != true, auditor.suspect_) > 0.8
 
 

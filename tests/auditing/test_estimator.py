@@ -14,7 +14,7 @@ from coteach import CoteachError, CoTeachingClassifier
 
 
 @parametrize_with_checks(
-    [CoTeachingClassifier(epochs=2, learning_rate=0.01, channels=32)],
+    [CoTeachingClassifier(epochs=1, learning_rate=0.02, channels=32)],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "batches are drawn by row, as in SGD"
     },
@@ -26,7 +26,7 @@ def test_the_estimator_conforms(estimator, check):
 def test_the_estimator_in_a_pipeline_and_a_search_with_text_labels():
     features, labels, true = make_blobs()
     names, frame = np.array(["a", "b", "c"]), pd.DataFrame(features)
-    pipeline = make_pipeline(StandardScaler(), CoTeachingClassifier(epochs=2))
+    pipeline = make_pipeline(StandardScaler(), CoTeachingClassifier(epochs=1))
     search = GridSearchCV(pipeline, {"coteachingclassifier__sigma": [20, 100]}, cv=2).fit(
         frame, names[labels]
     )
@@ -48,26 +48,31 @@ def test_clean_labels_get_few_flags_and_plain_accuracy_even_where_classes_overla
     assert 0.95 > scores[0] >= scores[1] - 0.01
 
 
-def test_a_tiny_class_is_neither_flagged_nor_ignored():
-    features, labels, _ = make_blobs(300, 3, wrong=0.3, width=64)
-    random, rare_labels = np.random.default_rng(1), np.repeat([3, 4, 5], [1, 2, 5])
-    rare = random.normal(0, 1.5, (6, 64))[rare_labels] + random.normal(size=(8, 64))
-    model = CoTeachingClassifier().fit(np.r_[features, rare], np.r_[labels, rare_labels])
-    assert (model.p_wrong_[-8:] < 0.5).all() and (model.predict(rare) == rare_labels).all()
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_tiny_class_is_neither_flagged_nor_ignored(size):
+    features, labels, _ = make_blobs(600, 3, wrong=0.3, width=64)
+    random = np.random.default_rng(1)
+    rare = random.normal(0, 1.5, 64) + random.normal(size=(size, 64))
+    model = CoTeachingClassifier(epochs=3).fit(
+        np.concatenate([features, rare]), np.r_[labels, [3] * size]
+    )
+    assert (model.p_wrong_[-size:] < 0.5).all() and (model.predict(rare) == 3).all()
 
 
 @pytest.mark.parametrize("width", [8, 80])
-def test_extreme_values_do_not_dominate_the_other_rows_and_columns(width):
-    features, labels, true = make_blobs(400, 3, wrong=0.1, width=width - 2)
-    random = np.random.default_rng(0)
-    timestamps, large_values = (
-        1.7e9 + random.uniform(0, 3600, 400),
-        1e12 + random.uniform(0, 1e5, 400),
-    )
-    features = features.astype(float)
-    features[0] = features[random.random(features.shape) < 0.1 / width] = -9999
-    features = np.c_[timestamps, large_values, features]
-    model = CoTeachingClassifier(epochs=2).fit(features, labels)
+@pytest.mark.parametrize("anomaly", ["timestamps", "a huge constant", "a missing row", "cells"])
+def test_extreme_values_do_not_dominate_the_other_rows_and_columns(anomaly, width):
+    features, labels, true = make_blobs(300, 3, wrong=0.1, width=width)
+    features, random = features.astype(float), np.random.default_rng(0)
+    if anomaly == "timestamps":
+        features[:, 0] = 1.7e9 + random.uniform(0, 3600, 300)
+    elif anomaly == "a huge constant":
+        features[:, 0] = 1e12 + random.uniform(0, 1e5, 300)
+    elif anomaly == "a missing row":
+        features[0] = -9999
+    else:
+        features[random.random(features.shape) < 0.1 / width] = -9999
+    model = CoTeachingClassifier(epochs=1).fit(features, labels)
     is_complete = (features != -9999).all(1)
     assert f1_score((labels != true)[is_complete], model.p_wrong_[is_complete] > 0.5) > 0.9
     assert model.score(features[is_complete], true[is_complete]) > 0.97

@@ -72,7 +72,8 @@ def make_hard_case(noise_rate):
 @pytest.mark.parametrize("noise_rate", [0, 0.08])
 def test_overlap_widens_the_interval_and_reviews_settle_it(noise_rate):
     features, labels, true = make_hard_case(noise_rate)
-    fitted = LabelAuditor().fit(features, labels)
+    config = AuditConfig(landmark_count=256)
+    fitted = LabelAuditor(config).fit(features, labels)
     before, p_wrong = fitted.noise_interval_, fitted.p_wrong_
     assert before.high > 0.02 and (noise_rate or before.low == 0)
     rows = [*np.argsort(-p_wrong)[:50].tolist(), *range(200)]
@@ -84,5 +85,5 @@ def test_overlap_widens_the_interval_and_reviews_settle_it(noise_rate):
 
     trusted = np.isin(np.arange(3000), rows)
     reviewed = np.where(trusted, true, labels)
-    refitted = LabelAuditor().fit(features, reviewed, trusted=trusted, original_labels=labels)
+    refitted = LabelAuditor(config).fit(features, reviewed, trusted=trusted, original_labels=labels)
     assert refitted.noise_rate_ == pytest.approx((reviewed != true).mean(), rel=1 / 3, abs=0.003)

@@ -26,7 +26,18 @@ class CoTeachingClassifier(ClassifierMixin, BaseEstimator):
 
     The parameters are the settings of the same names; None derives one from the data.
 
+    Args:
+        method: The training method, as in `coteach train --method`.
+        forget_rate: The share of each batch that co-teaching rejects in stage 2.
+        sigma: The scale of Nested Dropout's distribution over the number of kept channels.
+        channels: The width of the hidden layer.
+        epochs: The number of epochs in stage 1.
+        learning_rate: The learning rate of stage 1.
+        class_weight: A weight by class, or "balanced". It affects training but not the audit.
+        random_state: An integer seed, a `numpy.random.RandomState`, or None.
+
     Attributes:
+        classes_: The labels, in the order of the columns of `predict_proba`.
         p_wrong_: For each training row, the probability that its label is wrong.
         suspect_: The training rows to review, chosen for the best expected F1.
         suggested_: Each training row's label, or for a suspect the likeliest other one.
@@ -58,8 +69,21 @@ class CoTeachingClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
-        """Rows with the same value in `groups` are never evidence for each other's labels.
-        `sample_weight` weighs rows in training, and not in the audit."""
+        """Audit the labels, and then train the networks.
+
+        Args:
+            X: An (N, D) matrix of features.
+            y: N labels. An ordered pandas Categorical is audited as an ordinal scale.
+            groups: N values. Rows with one value are never evidence for each other's labels.
+            sample_weight: N non-negative weights, which affect training but not the audit.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: `X`, `y` or `sample_weight` fails scikit-learn's validation.
+            CoteachError: A parameter is invalid, `y` has one class, or `groups` has one value.
+        """
         categories: Any = getattr(y, "dtype", None)
         X, y = validate_data(self, X, y, dtype=[np.float64, np.float32, np.float16])
         check_classification_targets(y)
@@ -106,6 +130,18 @@ class CoTeachingClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Predict the probability of each class.
+
+        Args:
+            X: An (M, D) matrix with the columns that `fit` had.
+
+        Returns:
+            An (M, classes) matrix, with columns in the order of `classes_`.
+
+        Raises:
+            NotFittedError: `fit` has not been called.
+            ValueError: `X` fails scikit-learn's validation.
+        """
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, dtype=[np.float64, np.float32, np.float16])
         with torch.inference_mode():
@@ -118,5 +154,17 @@ class CoTeachingClassifier(ClassifierMixin, BaseEstimator):
         return torch.cat(parts).numpy()
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the most probable class.
+
+        Args:
+            X: An (M, D) matrix with the columns that `fit` had.
+
+        Returns:
+            M values of `classes_`.
+
+        Raises:
+            NotFittedError: `fit` has not been called.
+            ValueError: `X` fails scikit-learn's validation.
+        """
         best = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[best])

@@ -1,2 +1,2 @@
-"""Label errors from arrays alone. `auditor.LabelAuditor` is the entry point, and `docs/method.md`
-explains the model."""
+"""Detection of label errors from arrays. `auditor.LabelAuditor` is the entry point, and
+`docs/method.md` explains the model."""

@@ -1,5 +1,5 @@
-"""Each annotator's skill, and what their votes then say. The model is Dawid and Skene's (1979),
-with the audit's posterior as each image's prior."""
+"""Each annotator's confusion matrix, and the posterior given their votes. The model is Dawid and
+Skene's (1979), with the audit's posterior as each image's prior."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -20,13 +20,12 @@ class AnnotatorSkill(NamedTuple):
     annotator: Any
     vote_count: int
     accuracy: Interval
-    confusions: list[
-        tuple[Any, Any, int]
-    ]  # (true class, their label, expected count), commonest first
+    # (true class, their label, expected count), by descending count
+    confusions: list[tuple[Any, Any, int]]
 
 
 class Annotations(NamedTuple):
-    """One entry for each vote."""
+    """Votes by named annotators. Each array has one entry for each vote."""
 
     rows: np.ndarray
     annotators: np.ndarray  # indices into `names`
@@ -41,8 +40,8 @@ class Annotations(NamedTuple):
         return cls(np.array(rows), numbers, np.array(labels), list(indices))
 
     def count_confusions(self, posterior: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The (annotator, label) pairs that occur, each vote's pair, and for each pair the expected
-        count of each true class."""
+        """Return the (annotator, label) pairs that occur, each vote's pair index, and for each pair
+        the expected count of each true class."""
         class_count = posterior.shape[1]
         codes, inverse = np.unique(self.annotators * class_count + self.labels, return_inverse=True)
         entries = np.ones(len(inverse), np.float32), (inverse, self.rows)
@@ -53,15 +52,15 @@ class Annotations(NamedTuple):
 def weigh_votes(
     posterior: np.ndarray, pred_probs: np.ndarray, observed: ObservedLabels, votes: Annotations
 ) -> np.ndarray:
-    """`posterior` came from each row's majority label. That label's likelihood is replaced by those
-    of all the votes, each under its annotator's confusion matrix."""
+    """Return the posterior given all votes. In `posterior`, the majority label's likelihood is
+    replaced by that of each vote under its annotator's confusion matrix."""
     (row_count, class_count), given = posterior.shape, observed.given
     by_majority = sum_by_label(posterior, given, class_count) + 1 / class_count
     by_majority /= by_majority.sum(0)
     log_prior = np.log(posterior + MIN_PROBABILITY)
     voted = np.unique(votes.rows[given[votes.rows] >= 0])
     log_prior[voted] -= np.log(by_majority)[given[voted]]
-    # That leaves a trace of the label, which is harmless alone, but would side with the majority.
+    # The division leaves some bias towards the majority, so rows with several votes use `logits`.
     has_several = np.bincount(votes.rows, minlength=row_count) > 1
     logits, scale = np.log(pred_probs[has_several] + MIN_PROBABILITY), 1.0
     for _ in range(EM_STEP_COUNT):
@@ -71,7 +70,7 @@ def weigh_votes(
         totals = sum_by_label(counts, annotators, len(votes.names))  # (annotators, true class)
         correct = np.bincount(annotators, counts[np.arange(len(labels)), labels])
         accuracies = ((correct + 2) / (totals.sum(1) + 3))[annotators]
-        # The prior: their overall accuracy, and mistakes spread as everyone's are.
+        # The prior: their overall accuracy, and mistakes distributed as those of all annotators.
         flips = sum_by_label(counts, labels, class_count) + 1 / class_count
         np.fill_diagonal(flips, 0)
         expected = (flips / flips.sum(0))[labels] * (1 - accuracies[:, None])
@@ -84,7 +83,8 @@ def weigh_votes(
 
 
 def _refine_scale(scale: float, logits: np.ndarray, targets: np.ndarray) -> float:
-    """A Newton step for the classifier's inverse temperature, which several votes identify."""
+    """Take one Newton step on the classifier's inverse temperature, which is identifiable from rows
+    with several votes."""
     probabilities = softmax(scale * logits)
     centred = logits - (probabilities * logits).sum(1, keepdims=True)
     step = (targets * centred).sum() / ((probabilities * centred**2).sum() + 1)
@@ -94,7 +94,7 @@ def _refine_scale(scale: float, logits: np.ndarray, targets: np.ndarray) -> floa
 def summarise_annotators(
     posterior: np.ndarray, votes: Annotations, classes: Sequence[Any]
 ) -> list[AnnotatorSkill]:
-    """The least accurate first."""
+    """Return each annotator's skill, sorted by ascending accuracy."""
     (annotators, labels), _, counts = votes.count_confusions(posterior)
     skills, vote_counts = [], np.bincount(votes.annotators).tolist()
     edges = np.searchsorted(annotators, np.arange(len(votes.names) + 1))

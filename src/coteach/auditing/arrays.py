@@ -22,7 +22,8 @@ _BLAS = ThreadpoolController().select(threading_layer="pthreads")
 def iterate_parallel[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
-    """One core per item, with single-threaded BLAS: its own threads slow down small products."""
+    """Yield the results in order, with one thread for each item. BLAS is limited to one thread,
+    because its own threads slow down small products."""
     with _BLAS.limit(limits=1):
         yield from map_ordered(function, items)
 
@@ -38,14 +39,15 @@ def list_blocks(stop: int, start: int = 0, size: int = BLOCK_ROWS) -> list[slice
 
 
 def take_sample(rows: Matrix) -> np.ndarray:
-    """Evenly spaced rows, enough for a mean or a covariance."""
+    """Return at most `MAX_SAMPLE_ROWS` evenly spaced rows, to estimate a mean or a covariance."""
     return rows[:: 1 + len(rows) // MAX_SAMPLE_ROWS]
 
 
 def sum_by_label(
     values: Matrix, labels: np.ndarray, class_count: int, weights: np.ndarray | None = None
 ) -> np.ndarray:
-    """(classes, width). Rows with the label −1 are left out."""
+    """Return the sum of each label's rows, of the shape (classes, width). The label −1 is
+    skipped."""
     if isinstance(values, LazyMatrix):
         total = np.zeros((class_count, values.shape[1]), np.float32)
         for start in range(0, len(values), MAX_SAMPLE_ROWS):
@@ -78,7 +80,7 @@ def encode_one_hot(labels: np.ndarray, class_count: int) -> np.ndarray:
 
 
 def compute_similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Negative squared distances, relative to the mean between two standardised samples."""
+    """Return the negative squared distances, divided by their mean for standardised rows."""
     width = np.float32(first.shape[1])
     result = first @ (second.T / width)
     result -= np.einsum("nd,nd->n", first, first)[:, None] / (2 * width)
@@ -87,8 +89,8 @@ def compute_similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def split_by_label(posterior: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log odds that each label is wrong, and the posterior if it is. With the label −1 that
-    posterior is the whole one, and the odds mean nothing."""
+    """Return the log odds that each label is wrong, and the posterior given that it is. For the
+    label −1, the odds are undefined and the posterior is unconditional."""
     rows, others = np.flatnonzero(labels >= 0), np.maximum(posterior, MIN_PROBABILITY)
     own = others[np.arange(len(labels)), labels]
     others[rows, labels[rows]] = 0
@@ -96,7 +98,7 @@ def split_by_label(posterior: np.ndarray, labels: np.ndarray) -> tuple[np.ndarra
 
 
 def join_by_label(p_wrong: np.ndarray, others: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The inverse of `split_by_label`, from probabilities."""
+    """Invert `split_by_label`, from probabilities instead of log odds."""
     rows, posterior = np.flatnonzero(labels >= 0), others.copy(order="K")
     posterior[rows] *= p_wrong[rows, None]
     posterior[rows, labels[rows]] = 1 - p_wrong[rows]
@@ -106,8 +108,8 @@ def join_by_label(p_wrong: np.ndarray, others: np.ndarray, labels: np.ndarray) -
 def compute_whitening(
     centred: np.ndarray, shrinkage: float, width: int | None = None
 ) -> np.ndarray:
-    """A matrix that takes the covariance of the first `width` columns, plus `shrinkage`, to the
-    identity, and ignores the other columns."""
+    """Return a matrix that maps the covariance of the first `width` columns, plus `shrinkage`, to
+    the identity, and ignores the other columns."""
     leading = centred[:, :width]
     covariance = leading.T @ leading / max(len(centred), 1)
     covariance[np.diag_indices_from(covariance)] += shrinkage
@@ -115,7 +117,7 @@ def compute_whitening(
 
 
 def invert_factor(matrix: np.ndarray) -> np.ndarray:
-    """The upper triangular W for which W Wᵀ is the inverse of a positive definite `matrix`."""
+    """Return the upper triangular W for which W Wᵀ inverts the positive definite `matrix`."""
     # One thread: SciPy has its own BLAS, whose idle threads would spin against NumPy's.
     with _BLAS.limit(limits=1):
         factor = scipy.linalg.cholesky(matrix, check_finite=False)

@@ -35,6 +35,10 @@ from coteach.files import expand_path
 class LabelAuditor:
     """Estimates each sample's true class from features and noisy labels.
 
+    Args:
+        config: The model's hyperparameters.
+        seed: Seeds the kernel's landmarks, and the sample that is fitted on large data.
+
     Attributes:
         classes_: The labels, in the order of every class axis.
         p_wrong_: The probability that each label is wrong; NaN for an unlabelled row.
@@ -46,7 +50,7 @@ class LabelAuditor:
         noise_interval_: That `estimate`, and the `low` and `high` rates that fit the data.
         class_reliability_: By class, from 0 to 1: how well its mistakes can be told from overlap.
         class_faults_: Labels that cannot be told apart, and blocks under the wrong label.
-        is_instance_dependent_: Whether mistakes fall mostly on the hard rows.
+        is_instance_dependent_: Whether the noise depends on the features as well as the class.
         held_out_accuracy_: The share of labels that strictly held-out predictions match.
         held_out_predicted_: Those predictions. It is not saved.
         informed_: False if the features do not predict the labels, so that none is flagged.
@@ -74,18 +78,26 @@ class LabelAuditor:
         trusted: np.ndarray | None = None,
         original_labels: Any = None,
     ) -> Self:
-        """
+        """Estimate which of `labels` are wrong, and set the attributes.
+
         Args:
-            features: (N, D). It may be None if `probabilities` is given.
-            labels: Numbers or text. None, NaN, "" or −1 marks an unlabelled row.
-            groups: Rows with one value are never evidence for each other's labels.
+            features: An (N, D) matrix. It may be None if `probabilities` is given.
+            labels: N numbers or strings. None, NaN, "" or −1 marks an unlabelled row.
+            groups: N values. Rows with one value are never evidence for each other's labels.
             probabilities: (N, classes), out of sample. They replace the built-in classifiers.
-            classes: By default the sorted labels.
-            ordered: Whether the order of `classes` means something, as that of grades does.
-            votes: By row, the class indices of a row that was labelled several times.
-            annotations: (row, annotator, label) for every vote, in place of `votes`.
-            trusted: A mask of the reviewed labels.
+            classes: The classes, in order. The default is the sorted labels.
+            ordered: Whether `classes` is an ordinal scale, such as grades.
+            votes: By row index, the class indices of a row that was labelled several times.
+            annotations: (row index, annotator, label) for every vote, instead of `votes`.
+            trusted: A boolean mask of the reviewed labels.
             original_labels: The labels before review.
+
+        Returns:
+            This auditor.
+
+        Raises:
+            CoteachError: An argument has an invalid shape or value, there are fewer than two
+                classes, or all rows are in one group.
         """
         labels, classes = inputs.encode_labels(labels, classes)
         if len(classes) < 2 or (labels < 0).all():
@@ -153,8 +165,17 @@ class LabelAuditor:
         return self.update({})
 
     def update(self, reviewed: Mapping[int, Any]) -> Self:
-        """Take in the true labels of some rows, by position, with no refit. They settle how many of
-        the other labels are wrong. Calls accumulate, and None withdraws a row's review."""
+        """Apply reviews without a refit, and recalibrate the other rows' `p_wrong_`.
+
+        Args:
+            reviewed: The true label by row index. Calls accumulate, and None withdraws a review.
+
+        Returns:
+            This auditor.
+
+        Raises:
+            CoteachError: The auditor is not fitted, or a row index or a label is unknown.
+        """
         state = self._get_state()
         rows, labels = state.rows, state.rows.labels
         if any(not 0 <= row < len(labels) for row in reviewed):
@@ -188,28 +209,74 @@ class LabelAuditor:
     def score_samples(
         self, features: Any, labels: Any = None, *, probabilities: Any = None
     ) -> SampleScores:
-        """Judge rows that `fit` has not seen. Their labels may be noisier or cleaner than the
-        fitted ones, which is estimated from all the rows of one call. Pass `probabilities` if `fit`
-        had them. Without `labels`, `p_wrong` is NaN."""
+        """Score rows that `fit` has not seen.
+
+        Their noise rate may differ from that of the fitted rows. It is estimated from all the rows
+        of one call.
+
+        Args:
+            features: An (M, D) matrix. It may be None if `fit` had `probabilities`.
+            labels: M labels, as in `fit`. Without them, `p_wrong` is NaN.
+            probabilities: (M, classes). Pass them if and only if `fit` had them.
+
+        Returns:
+            The scores of each row.
+
+        Raises:
+            CoteachError: The auditor is not fitted, or an argument does not match those of `fit`.
+        """
         return self._get_state().score_samples(features, labels, probabilities)
 
     def get_outlier_model(self) -> OutlierModel | None:
-        """For scaled features. None without features, or with very few rows."""
+        """Return the model that gives scaled features their outlier scores.
+
+        Returns:
+            The model, or None if `fit` had no features or fewer than 20 labelled rows.
+
+        Raises:
+            CoteachError: The auditor is not fitted.
+        """
         return self._get_state().outliers
 
     def rename_classes(self, classes: Any) -> Self:
-        """A copy, as `load` would give it, with other names for `classes_`."""
+        """Return a copy with other class names, and only the attributes that `save` stores.
+
+        Args:
+            classes: The new names, in the order of `classes_`.
+
+        Raises:
+            CoteachError: The auditor is not fitted, or `classes` has not one name for each class.
+        """
         state = self._get_state()
         if len(set(classes)) != len(state.classes):
             raise CoteachError(f"classes must have {len(state.classes)} distinct values")
         return self._restore(replace(state, classes=np.array(list(classes))))
 
     def save(self, path: str | Path) -> None:
-        """Write one `.npz` file, with no pickle. It holds the features of up to 20,000 rows."""
+        """Write the auditor as one `.npz` file, with no pickle.
+
+        Args:
+            path: The file to write or replace. It holds the features of up to 20,000 rows.
+
+        Raises:
+            CoteachError: The auditor is not fitted, or its classes are neither numbers nor strings.
+            OSError: The file cannot be written.
+        """
         write_archive(expand_path(path), self._get_state())
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        """Read an auditor that `save` wrote.
+
+        Args:
+            path: The `.npz` file.
+
+        Returns:
+            A fitted auditor, without the attributes that are not saved.
+
+        Raises:
+            CoteachError: The file is missing, damaged, or of a newer format.
+        """
         return cls._restore(read_archive(expand_path(path), FittedAudit))
 
     @classmethod
@@ -226,7 +293,7 @@ class LabelAuditor:
     def _build_index(
         self, features: Any, probabilities: Any, row_count: int
     ) -> tuple[FeatureIndex | None, np.ndarray | None]:
-        """Also the offset that was removed."""
+        """Return the index, and the offset that was subtracted from `features`."""
         if isinstance(features, FeatureIndex) or (features is None and probabilities is not None):
             return features, None
         matrix = inputs.convert_matrix(features, "features", row_count, None)
@@ -240,7 +307,8 @@ class LabelAuditor:
         votes: Mapping[int, Sequence[int]] | Annotations,
         index: FeatureIndex | None,
     ) -> tuple[np.ndarray, Interval]:
-        """The posterior and the noise in the current labels, given reviews, votes and copies."""
+        """Return the posterior and the current labels' noise rate, given reviews, votes and
+        copies."""
         (given, reviewed), labels = observed, observed.current
         log_odds, others = split_by_label(estimate.posterior, given)
         verdicts, p_wrong = (
@@ -256,7 +324,7 @@ class LabelAuditor:
             apply_votes(posterior, open_votes, self.config.annotator_vote_weight)
         else:
             posterior = weigh_votes(posterior, estimate.pred_probs, observed, votes)
-        # Narrow features are no photos: equal rows there may well differ in class.
+        # Skip duplicate detection for low-dimensional features, where equal rows can be unrelated.
         if index and index.copies.whitening is not None and estimate.informed:
             copies = index.copies.find_copies(labels)
             reconcile_copies(posterior, estimate.pred_probs, labels, copies)

@@ -1,4 +1,4 @@
-"""The weighted blend of the classifiers' logits."""
+"""The weighted blend of the sources' logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,11 @@ MIN_SAMPLE_ROWS, MIN_SAMPLE_CELLS = 2500, 150_000  # The weights are fitted on a
 
 @dataclass(frozen=True)
 class Blend:
-    """One round's classifiers. Weights have one entry for each, and a last for the class prior."""
+    """The stored result of one round. `weights` have one entry for each source, and a last one for
+    the class prior."""
 
     coefficients: Coefficients | None
-    scales: np.ndarray  # that give every classifier the first one's mean margin
+    scales: np.ndarray  # that give every source the first one's mean margin
     log_prior: np.ndarray
     floors: np.ndarray  # under each class's probability
 
@@ -55,7 +56,7 @@ class HeldOutLogits:
         predicted = self.logits[0].argmax(1)
         hits = np.bincount(predicted, targets[np.arange(len(targets)), predicted], class_count)
         miss_rates = (1 - hits / targets.sum(0).clip(1)).astype(np.float32)
-        # A small class that is recognised after all needs no floor.
+        # A small class that is predicted correctly needs no floor.
         self.model = Blend(
             coefficients or None, _equalise_margins(sampled), log_prior, floors * miss_rates**2
         )
@@ -68,13 +69,13 @@ class HeldOutLogits:
         self.default_weights = np.append(sharpness * shares / shares.sum(), 0.5)
 
     def blend(self, weights: np.ndarray) -> np.ndarray:
-        """Class probabilities."""
+        """Return the class probabilities under `weights`."""
         return self.model.compute_probabilities(self.logits, weights)
 
 
 def compute_floors(labels: np.ndarray, groups: np.ndarray, class_count: int) -> np.ndarray:
-    """A class with only two or three rows outside a group cannot be recognised in it, so a low
-    score is no evidence against it."""
+    """Return a lower bound on each class's probability. A class with only two or three rows outside
+    a group cannot be recognised in that group, so its low score there is no evidence."""
     labels, groups = labels[labels >= 0], groups[labels >= 0]
     pairs, counts = np.unique(groups * class_count + labels, return_counts=True)
     largest = np.zeros(class_count, np.int64)
@@ -85,8 +86,9 @@ def compute_floors(labels: np.ndarray, groups: np.ndarray, class_count: int) -> 
 
 
 def _equalise_margins(logits: list[np.ndarray]) -> np.ndarray:
-    """Margins are between the first classifier's top two classes. They are absolute, or a
-    classifier that disagrees half the time would be scaled without bound."""
+    """Return the scales that equalise the sources' mean margins between the first one's top two
+    classes. Margins are absolute, or the scale of a source that disagrees half the time would be
+    unbounded."""
     top_two = np.argpartition(-logits[0], 1, axis=1)[:, :2]
     margins = [np.abs(np.diff(np.take_along_axis(part, top_two, 1))).mean() for part in logits]
     return np.asarray((margins[0] + 1e-3) / (np.array(margins) + 1e-3))

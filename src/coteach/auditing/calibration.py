@@ -1,4 +1,5 @@
-"""How many labels are wrong: a common shift of their log odds, and which of them to flag."""
+"""Calibration of the noise rate by a common shift of the log odds, and selection of the
+suspects."""
 
 import numpy as np
 from scipy import optimize, special
@@ -7,19 +8,19 @@ from coteach.auditing.spot_check import Interval
 
 MAX_SHIFT, BIN_WIDTH = 20, 0.1
 SHIFTS = np.linspace(-MAX_SHIFT, MAX_SHIFT, 801)
-# Cases for the verdicts that are "wrong" whatever the odds say: there are none; all labels have a
-# rate of mistakes that the features do not show; or the reviewer listed mistakes that they came
-# across, which says nothing of the other labels. A high share is far likelier to be the last.
+# The cases for "wrong" verdicts that the odds do not explain: there are none; all labels have a
+# noise rate that is independent of the features; or the reviewer recorded only mistakes, which is
+# no evidence on the other labels. The prior assigns high rates mostly to the last case.
 _HIDDEN, _LISTED = np.geomspace(0.01, 0.5, 20), np.linspace(0.05, 0.99, 20)
 UNEXPLAINED_RATES, HIDDEN_RATES = np.r_[0, _HIDDEN, _LISTED], np.r_[0, _HIDDEN, 0 * _LISTED]
 CASE_PRIOR = np.r_[0.78, np.full(20, 0.001), 0.03 * _LISTED**2]
 BATCH_SHIFT_SCALE = 3  # A new batch may be twenty times as noisy, or as clean.
-# The bounds of a verdict's probability: a few against near-certain odds must not overturn the rest.
+# Bounds on a verdict's probability limit the influence of those that contradict extreme odds.
 VERDICT_BOUNDS = 0.002, 0.9
 
 
 def _bin_log_odds(log_odds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the count of each occupied bin, so that a search reads the rows once."""
+    """Return the mean and the count of each occupied bin, so that a search reads the rows once."""
     log_odds = log_odds.clip(-3 * MAX_SHIFT, 3 * MAX_SHIFT)
     bins = ((log_odds + 3 * MAX_SHIFT) / BIN_WIDTH).astype(np.intp)
     counts = np.bincount(bins)
@@ -27,7 +28,7 @@ def _bin_log_odds(log_odds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def find_shift(log_odds: np.ndarray, noise_rate: float) -> float:
-    """The shift at which the mean probability is `noise_rate`, or the nearest within bounds."""
+    """Return the shift at which the mean probability is `noise_rate`, clipped to ±`MAX_SHIFT`."""
     values, counts = _bin_log_odds(log_odds)
 
     def compute_excess(shift: float) -> float:
@@ -43,7 +44,7 @@ def find_shift(log_odds: np.ndarray, noise_rate: float) -> float:
 def apply_verdicts(
     log_odds: np.ndarray, interval: Interval, verdicts: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, Interval]:
-    """Each label's probability of being wrong, and the noise rate, once some have been reviewed.
+    """Return each label's probability of being wrong, and the noise rate, given some reviews.
 
     `verdicts` is 1 for a wrong label, 0 for a right one and NaN for the rest. `interval` sets a
     heavy-tailed prior on the shift. Reviewers may choose labels by their odds without biasing it.
@@ -89,8 +90,8 @@ def _limit_largest_label(
     labels: np.ndarray,
     verdicts: np.ndarray,
 ) -> tuple[np.ndarray, Interval]:
-    """Verdicts on a rare label must not discredit a dominant one. Its mistakes are members of
-    other classes, so no more are inferred than those classes are otherwise known to have."""
+    """Limit the inferred mistakes of the largest label to the known size of the other classes, to
+    which they would belong. Otherwise verdicts on a rare label could flag most of it."""
     is_largest = labels == np.bincount(labels).argmax()
     is_open = is_largest & np.isnan(verdicts)
     known_count = (1 - p_wrong[~is_largest]).sum() + np.nansum(verdicts[is_largest])
@@ -105,7 +106,7 @@ def _limit_largest_label(
 
 
 def estimate_batch_shift(log_odds: np.ndarray, fitted_rate: float) -> np.float32:
-    """The most probable shift for labels from a source with its own noise rate. `log_odds` assume
+    """Return the most probable shift for a batch with its own noise rate. `log_odds` assume
     `fitted_rate`."""
     values, counts = _bin_log_odds(log_odds)
     prior = special.logit(np.clip(fitted_rate, 1e-4, 0.99))
@@ -117,7 +118,7 @@ def estimate_batch_shift(log_odds: np.ndarray, fitted_rate: float) -> np.float32
 
 
 def select_suspects(p_wrong: np.ndarray, min_probability: float) -> np.ndarray:
-    """The flags with the best expected F1. Its threshold is half that F1, so at most 0.5."""
+    """Return the mask with the best expected F1. Its threshold is half that F1, so at most 0.5."""
     ordered = -np.sort(-np.nan_to_num(p_wrong))
     found = ordered.cumsum(dtype=float)
     best_f1 = (2 * found / (np.arange(1, len(found) + 1) + found[-1])).max()

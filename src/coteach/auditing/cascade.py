@@ -1,4 +1,4 @@
-"""A cascade: a large backbone's features for the images that a small one's leave in doubt.
+"""A cascade: a large backbone's features for the images on which a small one is uncertain.
 
 For the other images they are imputed from the small backbone's, so every row has the same columns
 and one model serves them all. The gate reads the image alone, never its label.
@@ -52,8 +52,8 @@ class FittedGate(NamedTuple):
 
 
 def fit_gate(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> FittedGate:
-    """Discriminant analysis on the labels as an audit corrects them. The share of rows that it
-    selects follows the audit's held-out errors."""
+    """Fit linear discriminant analysis to the labels as an audit corrects them. The share of rows
+    that the gate selects is proportional to the audit's held-out error rate."""
     auditor, corrected, error_rate = correct_labels(features, labels, groups)
     share, labels = SHARE_PER_ERROR * error_rate, np.unique(corrected, return_inverse=True)[1]
     scaling = fit_scaling(features)
@@ -68,7 +68,7 @@ def fit_gate(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Fi
 
 
 def fit_imputation(small: np.ndarray, large: np.ndarray) -> AffineMap:
-    """Ridge regression of `large` on `small`."""
+    """Fit a ridge regression of `large` on `small`."""
     scaling, mean = fit_scaling(small), large.mean(0, dtype=np.float32)
     scaled = (small - scaling.mean) / scaling.deviation
     whitening = compute_whitening(scaled, DEFAULT_CONFIG.covariance_shrinkage)

@@ -8,13 +8,20 @@ from scipy.sparse.csgraph import connected_components
 
 from coteach.auditing.arrays import encode_one_hot, softmax, sum_by_label
 
-MIN_ROW_COUNT = 10  # Fewer say nothing about a class.
+MIN_ROW_COUNT = 10  # A smaller class or block is not tested.
 MIN_BLOCK_SHARE = 0.2  # of a label's rows
 
 
 class ClassFault(NamedTuple):
-    """`same`: the two labels' `count` rows cannot be told apart.
-    `block`: `count` rows with `label` look like `other`."""
+    """A fault that affects a whole class.
+
+    Attributes:
+        kind: "same" if the features cannot tell `label` from `other`, or "block" if many rows
+            with `label` appear to be of the class `other`.
+        label: The affected label. For "same", it has no more rows than `other`.
+        other: The class with which it is confused.
+        count: For "same", the row count of both labels; for "block", that of the block.
+    """
 
     kind: Literal["same", "block"]
     label: Any
@@ -23,8 +30,8 @@ class ClassFault(NamedTuple):
 
 
 def compute_z_score(scores: np.ndarray, labels: np.ndarray) -> float:
-    """How much higher rows score for their own labels than for shuffled ones, in the shuffles'
-    standard deviations. A few well-recognised rows of a rare class are enough."""
+    """Return the z-score of the rows' scores for their own labels, against shuffled labels. A few
+    well-recognised rows of a rare class can make it significant."""
     shares = np.bincount(labels, minlength=scores.shape[1]) / len(labels)
     centred = scores - scores.mean(0, dtype=float)
     variance = (centred**2 @ shares - (centred @ shares) ** 2).sum()
@@ -36,7 +43,8 @@ def compute_z_score(scores: np.ndarray, labels: np.ndarray) -> float:
 def find_same_classes(
     pred_probs: np.ndarray, logits: list[np.ndarray], labels: np.ndarray, min_z_score: float
 ) -> np.ndarray:
-    """An id for each class, shared by those that are recognised together but not apart."""
+    """Return an id for each class, shared by classes that are separable from the others but not
+    from each other."""
     class_count = pred_probs.shape[1]
     predicted = encode_one_hot(pred_probs.argmax(1), class_count)
     confusions = sum_by_label(predicted, labels, class_count)
@@ -58,7 +66,7 @@ def find_same_classes(
 def list_class_faults(
     labels: np.ndarray, suggested: np.ndarray, is_suspect: np.ndarray, class_ids: np.ndarray
 ) -> list[ClassFault]:
-    """With class indices, the largest of each kind first."""
+    """Return the faults with classes as indices, sorted by kind and then by descending count."""
     class_count = len(class_ids)
     sizes = np.bincount(labels[labels >= 0], minlength=class_count)
     same = []

@@ -1,16 +1,16 @@
-"""The audit's tuning. `docs/method.md` has the equations, and the ablation of these numbers."""
+"""The audit's hyperparameters. `docs/method.md` has the equations and an ablation."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class AuditConfig:
-    # The classifiers, with the prior share of each in the blend.
+    # The logit sources, with the prior share of each in the blend.
     classifier_shares: tuple[float, float, float] = (0.55, 0.3, 0.15)  # ridge, discriminant, vote
     ordinal_share: float = 0.3  # beside those, where the classes are ordered
     landmark_count: int = 1024
     ridge_penalty: float = 0.7
-    score_floor: float = 0.03  # under a score's logarithm
+    score_floor: float = 0.03  # added to a score before its logarithm
     # Many rows have finer structure than the landmarks resolve, so the neighbours' residuals
     # correct the ridge, by a share that is half of its limit at `residual_rows`.
     residual_share: float = 0.8
@@ -18,14 +18,14 @@ class AuditConfig:
     vote_temperature: float = 0.2
     covariance_shrinkage: float = 0.15  # of the discriminant, and of whitening
 
-    # Labels alone barely separate an unsure classifier from noise. So the sum of the blend's
-    # weights is drawn to `sharpness`, the value that calibrates most data.
+    # Labels alone barely separate an uncertain classifier from noise. So the sum of the blend's
+    # weights is shrunk to `sharpness`, the value that calibrates most data.
     sharpness: float = 3.9
     sharpness_rows: int = 300  # Below this, the classifiers' penalties shrink their margins.
     sharpness_strength: float = 0.3  # under instance dependence
     share_strength: float = 0.003
 
-    # Mistakes that follow the image. An `instance_dependence` of 0 leaves that hypothesis out.
+    # Instance-dependent noise. An `instance_dependence` of 0 leaves that hypothesis out.
     instance_dependence: float = 0.4
     max_margin_slope: float = 0.25
     max_similarity_weight: float = 1.0  # of class similarity, in the transition matrix's prior
@@ -34,8 +34,8 @@ class AuditConfig:
     refit_tolerance: float = 0.001  # of the posterior's mean change in one round
 
     # Pooling the hypotheses.
-    overlap_discount: float = 2.4  # times the squared overlap: what passes for dependent noise
-    default_noise_rate: float = 0.05  # where the labels say nothing of it
+    overlap_discount: float = 2.4  # times the squared overlap: the overlap bias
+    default_noise_rate: float = 0.05  # where the rate is not identifiable
     min_plain_weight: float = 0.2
     max_ambiguity: float = 0.045  # at which a class's reliability is a half
 

@@ -29,7 +29,7 @@ class Mahalanobis:
         return self.whitening @ self.means.T, self._compute_intercept()
 
     def measure(self, features: Matrix, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distances, and the nearest classes."""
+        """Return the distance of each of `rows` to its nearest class mean, and that class."""
         distances, nearest = np.empty(len(rows), np.float32), np.empty(len(rows), np.int64)
         for block in list_blocks(len(rows)):
             whitened = features[rows[block]] @ self.whitening
@@ -42,7 +42,7 @@ class Mahalanobis:
 
 
 def derive_discriminant(explained: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The affine map from a linear ridge's predictions to discriminant analysis's logits, by the
+    """Return the affine map from a linear ridge's predictions to the discriminant's logits, by the
     Woodbury identity. `explained` is the sum of each class's predictions."""
     explained, counts = (explained + explained.T) / 2, sizes + 0.5
     mixing = sizes.sum() * np.linalg.inv(np.diag(counts) - explained)

@@ -72,10 +72,11 @@ class CopyGraph:
 
     @functools.cached_property
     def _isolated_clusters(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """From the tightest: some rows, and the clusters of them that a gap surrounds."""
+        """The (rows, cluster ids) of the clusters that a gap isolates, by ascending cut
+        distance."""
         clusters, cuts = [], deque[tuple[float, np.ndarray]]()
-        reach = self.config.max_copy_distance * self.config.copy_gap * CUT_STEP
-        for distance, looser in self._cut_tree(self.distances <= reach):
+        max_distance = self.config.max_copy_distance * self.config.copy_gap * CUT_STEP
+        for distance, looser in self._cut_tree(self.distances <= max_distance):
             while cuts and cuts[0][0] * self.config.copy_gap <= distance:
                 tighter = cuts.popleft()[1]
                 sizes = np.bincount(tighter)[tighter]
@@ -88,54 +89,58 @@ class CopyGraph:
         return clusters
 
     def find_copies(self, labels: np.ndarray) -> np.ndarray:
-        """Close rows that a gap separates from all others, whether or not their labels agree."""
+        """Return sets of close rows that a gap separates from all others, whatever their labels."""
         sets = self._link(self.distances <= IDENTICAL_DISTANCE)
         for rows, clusters in self._isolated_clusters:
             self._accept_clusters(sets, rows, clusters, labels)
         return _renumber(sets)
 
     def find_scenes(self, labels: np.ndarray) -> np.ndarray:
-        """The copies, joined with rows that were evidently labelled together, as frames are."""
-        surprising = self._find_surprising_rows(labels)
-        agreement, lax = self._measure_agreement(labels, surprising), self.config.scene_agreement
+        """Return the copies, joined with rows that were labelled together, such as video frames."""
+        misclassified = self._find_misclassified_rows(labels)
+        agreement, min_agreement = (
+            self._measure_agreement(labels, misclassified),
+            self.config.scene_agreement,
+        )
         if agreement >= STRICT_AGREEMENT:
-            scenes = self._link_scenes(labels, surprising, lax)
-        elif agreement >= lax:  # Copies that look less alike, or else styles within a class.
+            scenes = self._link_scenes(labels, misclassified, min_agreement)
+        elif agreement >= min_agreement:  # Less similar copies, or else styles within a class.
             scenes = self._keep_mutual_edges()._link_scenes(
-                labels, surprising, lax, MAX_LOOSE_SET_SIZE
+                labels, misclassified, min_agreement, MAX_LOOSE_SET_SIZE
             )
-        else:  # Some rows may have copies. A lax rate would also link the most similar others.
-            scenes = self._link_scenes(labels, surprising, STRICT_AGREEMENT)
+        else:  # Some rows may have copies. A lower threshold would link other rows too.
+            scenes = self._link_scenes(labels, misclassified, STRICT_AGREEMENT)
         return merge_groups(scenes, self.find_copies(labels))
 
     def find_reported_sets(self, labels: np.ndarray) -> np.ndarray:
-        """As `find_scenes`, for precision: joining two clips costs the audit little, but would be
-        reported as a leak."""
-        surprising, copies = self._find_surprising_rows(labels), self.find_copies(labels)
-        if self._measure_agreement(labels, surprising) < STRICT_AGREEMENT:
+        """Return stricter sets than `find_scenes`: joining two clips barely affects the audit, but
+        would be reported as a leak."""
+        misclassified, copies = self._find_misclassified_rows(labels), self.find_copies(labels)
+        if self._measure_agreement(labels, misclassified) < STRICT_AGREEMENT:
             return copies
         scenes = self._keep_mutual_edges()._link_scenes(
-            labels, surprising, self.config.scene_agreement
+            labels, misclassified, self.config.scene_agreement
         )
         return merge_groups(scenes, copies)
 
-    def _find_surprising_rows(self, labels: np.ndarray) -> np.ndarray:
-        """A sample of the rows whose label the nearest class mean contradicts. If labels were given
-        image by image, their neighbours rarely share it."""
+    def _find_misclassified_rows(self, labels: np.ndarray) -> np.ndarray:
+        """Return a sample of the rows whose label the nearest class mean contradicts. If labels
+        were given image by image, their neighbours rarely share it."""
         labelled = np.flatnonzero(labels >= 0)
         rows, counts = take_sample(labelled), np.bincount(labels[labelled], minlength=1)
         means = sum_by_label(self.features, labels, len(counts)) / counts.clip(1)[:, None]
         predicted = (self.features[rows] @ means.T - (means**2).sum(1) / 2).argmax(1)
-        is_surprising: np.ndarray = predicted != labels[rows]
-        return rows[is_surprising]
+        is_misclassified: np.ndarray = predicted != labels[rows]
+        return rows[is_misclassified]
 
     def _measure_agreement(self, labels: np.ndarray, rows: np.ndarray) -> float:
-        """The share of `rows` that have their nearest neighbour's label, if that has one."""
+        """Return the share of `rows` that have their nearest neighbour's label, if that has one."""
         nearest = labels[self.rows[rows, self.distances[rows].argmin(1)]]
         return float((nearest == labels[rows]).sum() / max((nearest >= 0).sum(), 1))
 
     def _keep_mutual_edges(self) -> Self:
-        """Those to each row's nearest neighbour, and between rows that are among each other's."""
+        """Return the graph with only the edges to each row's nearest neighbour and between mutual
+        neighbours."""
         order = np.argsort(self.distances, 1)[:, :MUTUAL_NEIGHBOUR_COUNT]
         rows, distances = (np.take_along_axis(a, order, 1) for a in (self.rows, self.distances))
         is_mutual = (rows[rows] == np.arange(len(rows))[:, None, None]).any(2)
@@ -145,20 +150,22 @@ class CopyGraph:
     def _link_scenes(
         self,
         labels: np.ndarray,
-        surprising: np.ndarray,
+        misclassified: np.ndarray,
         min_agreement: float,
         max_size: float = np.inf,
     ) -> np.ndarray:
-        """Links rows of one label, up to the distance at which `surprising` rows stop agreeing with
-        their neighbours at the rate `min_agreement`."""
+        """Link rows of one label, up to the distance at which the agreement of `misclassified` rows
+        with their neighbours falls under `min_agreement`."""
         agrees = (labels[self.rows] == labels[:, None]) & (labels >= 0)[:, None]
-        is_compared = np.isfinite(self.distances[surprising]) & (labels[self.rows[surprising]] >= 0)
-        distances, owners = self.distances[surprising][is_compared], np.nonzero(is_compared)[0]
+        is_compared = np.isfinite(self.distances[misclassified]) & (
+            labels[self.rows[misclassified]] >= 0
+        )
+        distances, owners = self.distances[misclassified][is_compared], np.nonzero(is_compared)[0]
         order, scenes = np.argsort(distances, kind="stable"), np.arange(len(labels))
-        surplus = np.cumsum(agrees[surprising][is_compared][order] - min_agreement)
+        surplus = np.cumsum(agrees[misclassified][is_compared][order] - min_agreement)
         linked = order[: np.r_[0, surplus].argmax()]
         # Rows of a label that most rows have agree with their neighbours by chance.
-        shares = np.bincount(labels + 1)[labels[surprising] + 1] / max((labels >= 0).sum(), 1)
+        shares = np.bincount(labels + 1)[labels[misclassified] + 1] / max((labels >= 0).sum(), 1)
         if np.minimum(1 / shares - 1, 1)[np.unique(owners[linked])].sum() < MIN_SCENE_EVIDENCE:
             return scenes
         radius = distances[linked[-1]]
@@ -173,7 +180,7 @@ class CopyGraph:
         return _label_components(len(self.rows), np.nonzero(is_edge)[0], self.rows[is_edge])
 
     def _cut_tree(self, is_edge: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
-        """Single linkage's clusters at each of `CUT_DISTANCES`."""
+        """Yield each of `CUT_DISTANCES` with the single-linkage clusters at that distance."""
         row_count, weights = len(self.rows), self.distances[is_edge].clip(IDENTICAL_DISTANCE)
         edges = weights, (np.nonzero(is_edge)[0], self.rows[is_edge])
         tree = minimum_spanning_tree(sparse.csr_array(edges, (row_count, row_count))).tocoo()
@@ -196,8 +203,8 @@ class CopyGraph:
 
 
 def merge_groups(groups: np.ndarray, duplicates: np.ndarray) -> np.ndarray:
-    """Sets that divide neither a group nor duplicates. If the transitive closure would leave too
-    few rows outside its largest set to learn from, duplicates are reassigned to one group."""
+    """Return sets that divide neither a group nor duplicates. If the transitive closure would leave
+    too few rows outside its largest set to learn from, duplicates are reassigned to one group."""
     row_count = len(groups)
     by_group, by_duplicate = (_find_representatives(sets) for sets in (groups, duplicates))
     rows = np.tile(np.arange(row_count), 2)
@@ -208,7 +215,7 @@ def merge_groups(groups: np.ndarray, duplicates: np.ndarray) -> np.ndarray:
 
 
 def _measure_whitened(features: Matrix, rows: np.ndarray, whitening: np.ndarray) -> np.ndarray:
-    """The cosine distance from each row to its `rows`, with no whitened copy of `features`."""
+    """Return the cosine distance from each row to its `rows`, without copying `features`."""
     metric = whitening @ whitening.T
 
     def measure_block(block: slice) -> np.ndarray:
@@ -233,6 +240,6 @@ def _renumber(sets: np.ndarray) -> np.ndarray:
 
 
 def _find_representatives(sets: np.ndarray) -> np.ndarray:
-    """For each row, the first row of its set."""
+    """Return, for each row, the first row of its set."""
     _, first, inverse = np.unique(sets, return_index=True, return_inverse=True)
     return np.asarray(first[inverse])

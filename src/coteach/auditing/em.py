@@ -15,7 +15,7 @@ EM_STEP_COUNT = 2
 
 
 class ObservedLabels(NamedTuple):
-    """−1 marks a missing value."""
+    """Class indices for each row, where −1 marks a missing value."""
 
     given: np.ndarray  # the label before any review
     reviewed: np.ndarray  # the true class
@@ -50,7 +50,7 @@ class EmState(NamedTuple):
 
 
 class WeightPrior(NamedTuple):
-    """A penalty on the sum of the classifiers' weights, and on each one's share of it."""
+    """A penalty on the sum of the sources' weights, and on each one's share of it."""
 
     default_sum: float
     default_shares: np.ndarray
@@ -59,7 +59,8 @@ class WeightPrior(NamedTuple):
 
     @classmethod
     def build(cls, logits: HeldOutLogits, noise_rate: float, is_dependent: bool) -> Self:
-        """Noise hides the classifier's sharpness, so the prior grows with it."""
+        """Build a prior whose strength grows with `noise_rate`, since noise makes the weights' sum
+        harder to identify."""
         config, row_count = logits.config, logits.scene_count
         sum_strength = config.sharpness_strength
         if not is_dependent:
@@ -69,7 +70,7 @@ class WeightPrior(NamedTuple):
         return cls(weights.sum(), weights / weights.sum(), sum_strength, share_strength)
 
     def compute_penalty(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """The penalty per sample, and its gradient."""
+        """Return the penalty per sample, and its gradient."""
         total = max(weights[:-1].sum(), 1e-3)
         log_ratio = np.log(total / self.default_sum)
         deviation = weights - np.r_[total * self.default_shares, 0]
@@ -86,7 +87,7 @@ class WeightPrior(NamedTuple):
 def run_em(
     start: Hypothesis, posterior: np.ndarray, logits: HeldOutLogits, observed: ObservedLabels
 ) -> EmState:
-    """The instance dependence stays fixed."""
+    """Run `EM_STEP_COUNT` steps from `start`, with its instance dependence fixed."""
     state = EmState(start, logits.blend(start.weights), posterior)
     for _ in range(EM_STEP_COUNT):
         posterior, previous = observed.impose_reviews(state.posterior), state.hypothesis
@@ -101,7 +102,8 @@ def run_em(
 
 
 def fit_plain_model(logits: HeldOutLogits, given: np.ndarray) -> EmState:
-    """Uniform noise, by maximum likelihood. Whatever else disagrees is put down to overlap."""
+    """Fit uniform noise by maximum likelihood, which attributes all other disagreement to class
+    overlap."""
     weights, pred_probs = logits.default_weights, logits.blend(logits.default_weights)
     start = Hypothesis(
         weights, NoiseModel.build_uniform(pred_probs.shape[1], logits.config.default_noise_rate)
@@ -112,7 +114,7 @@ def fit_plain_model(logits: HeldOutLogits, given: np.ndarray) -> EmState:
 def compute_penalised_nll(
     parameters: np.ndarray, logits: np.ndarray, model: LabelLikelihood, prior: WeightPrior
 ) -> tuple[float, np.ndarray]:
-    """The mean negative log-likelihood of the labels plus the penalty, and its gradient.
+    """Return the mean negative log-likelihood of the labels plus the penalty, and its gradient.
 
     `parameters` is (*weights, shift, scaled margin slope), and `logits` is (weights, classes, N).
     """
@@ -139,8 +141,8 @@ def _run_m_step(
     prior: WeightPrior,
     max_iterations: int,
 ) -> EmState:
-    """The weights, a shift of the noise's log odds and the margin slope are strongly correlated, so
-    they are optimised jointly."""
+    """Optimise the weights, a shift of the noise's log odds and the margin slope jointly, because
+    they are strongly correlated."""
     noise, sample = start.noise, logits.sample
     max_slope = logits.config.max_margin_slope / SLOPE_SCALE if noise.instance_dependence else 0
     weight_bounds = [(0, 30 if weight else 0) for weight in logits.default_weights[:-1]]

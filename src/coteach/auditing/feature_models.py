@@ -57,7 +57,7 @@ class FeatureModels:
 def weigh_neighbours(
     neighbours: Neighbours, is_voter: np.ndarray, column_count: int, config: AuditConfig
 ) -> sparse.csr_array:
-    """Each row's weights sum to one, or to zero if none of its neighbours may vote."""
+    """Return vote weights. Each row sums to one, or to zero if none of its neighbours may vote."""
     (row_count, k), distances = neighbours.rows.shape, np.where(is_voter, neighbours.distances, 1e9)
     excess = distances.min(1, keepdims=True) - distances
     weights = is_voter * np.exp(excess / config.vote_temperature)
@@ -67,7 +67,8 @@ def weigh_neighbours(
 
 
 def _select_landmarks(index: FeatureIndex, config: AuditConfig, seed: int) -> np.ndarray:
-    """Random rows, each rotated to its neighbours' mean: a cheap substitute for k-means."""
+    """Return random rows, each rotated to its neighbours' mean, as a cheap substitute for
+    k-means."""
     features, count = index.scaled, config.landmark_count
     if len(features) <= count:
         return features[:]

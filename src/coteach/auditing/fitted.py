@@ -1,4 +1,4 @@
-"""All that a fitted audit stores, and its verdict on rows that it has not seen."""
+"""The stored state of a fitted audit, and the scoring of new rows."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +22,17 @@ from coteach.errors import CoteachError
 
 
 class SampleScores(NamedTuple):
-    """A value for each row, as the auditor's attributes of the same names."""
+    """The result of `LabelAuditor.score_samples`, with one entry for each row.
+
+    Attributes:
+        p_wrong: The probability that the label is wrong; NaN for an unlabelled row.
+        suspect: Whether to review the label, chosen for the best expected F1.
+        suggested: The label, or for a suspect or unlabelled row the likeliest other class.
+        predicted: The class that the features alone predict.
+        outlier_score: The distance from every class, in robust standard deviations.
+        posterior: (rows, classes): the probability of each true class.
+        copy_of: The index of a fitted row that is a near-duplicate, or −1.
+    """
 
     p_wrong: np.ndarray
     suspect: np.ndarray
@@ -30,12 +40,12 @@ class SampleScores(NamedTuple):
     predicted: np.ndarray
     outlier_score: np.ndarray
     posterior: np.ndarray
-    copy_of: np.ndarray  # the position of a fitted row that is a near-duplicate; −1 for none
+    copy_of: np.ndarray
 
 
 @dataclass(frozen=True)
 class RowFindings:
-    """Classes are indices."""
+    """The results for each row, with classes as indices."""
 
     labels: np.ndarray
     log_odds: np.ndarray  # that the label is wrong
@@ -44,7 +54,7 @@ class RowFindings:
     outlier_scores: np.ndarray
 
     def flag_rows(self, p_wrong: np.ndarray, config: AuditConfig) -> tuple[np.ndarray, np.ndarray]:
-        """The suspects, and each row's suggestion."""
+        """Return the mask of the suspects, and each row's suggested class."""
         is_suspect = select_suspects(p_wrong, config.min_suspect_probability)
         return is_suspect, np.where(is_suspect | (self.labels < 0), self.alternatives, self.labels)
 
@@ -58,7 +68,7 @@ class FittedAudit:
     is_ordered: bool
     offset: np.ndarray | None  # subtracted before scaling
     scaling: Scaling | None
-    references: References | None  # None if the user's probabilities stand in for the classifiers
+    references: References | None  # None if the user's probabilities replace the classifiers
     outliers: OutlierModel | None
     model: PosteriorModel
     rows: RowFindings
@@ -120,7 +130,8 @@ class FittedAudit:
     def _find_known_copies(
         self, scaled: np.ndarray, references: References, neighbours: Neighbours
     ) -> np.ndarray:
-        """As among the fitted rows: close once whitened, and with a gap to the others."""
+        """Return each row's copy among the fitted rows, or −1, by the criterion of
+        `CopyGraph.find_copies`."""
         result, config = np.full(len(scaled), -1), self.config
         if (whitening := references.copy_whitening) is None:
             return result

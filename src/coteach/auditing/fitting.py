@@ -1,5 +1,5 @@
-"""Every row's posterior, in bounded memory: the models are fitted on a sample of whole groups, and
-score the other rows as new ones. Up to `MAX_FITTED_ROWS`, the sample is all the rows."""
+"""The posterior of every row, in bounded memory. The models are fitted on a sample of whole groups,
+and score the other rows as new ones. Up to `MAX_FITTED_ROWS`, the sample is all the rows."""
 
 from dataclasses import dataclass, replace
 
@@ -54,8 +54,8 @@ def fit_posterior(problem: AuditProblem) -> tuple[PosteriorEstimate, References 
 def select_fitted_rows(
     labels: np.ndarray, groups: np.ndarray, class_count: int, seed: int
 ) -> np.ndarray:
-    """A mask of whole groups, with about as many rows of each label and all of a rare one. A
-    selection by label leaves the true class's distribution, given image and label, as it is."""
+    """Return a mask of whole groups, with about equally many rows of each label and all of a rare
+    one. Selecting by label does not change the posterior of the true class."""
     size = min(MAX_FITTED_ROWS, MAX_FITTED_CELLS // class_count)
     size = max(size, MIN_ROWS_PER_CLASS * class_count)
     if len(labels) <= size:

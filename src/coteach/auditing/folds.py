@@ -6,8 +6,8 @@ FOLD_COUNT = 5
 
 
 def assign_folds(labels: np.ndarray, groups: np.ndarray, fold_count: int, seed: int) -> np.ndarray:
-    """A fold for each row. Groups are shuffled, sorted by class and assigned round-robin, because
-    scikit-learn's StratifiedGroupKFold is too slow with as many groups as rows."""
+    """Return each row's fold. Groups are shuffled, sorted by class and assigned round-robin,
+    because scikit-learn's StratifiedGroupKFold is too slow with as many groups as rows."""
     _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
     order = np.lexsort((np.random.default_rng(seed).random(len(first)), labels[first]))
     folds = np.empty(len(first), np.int64)
@@ -16,7 +16,7 @@ def assign_folds(labels: np.ndarray, groups: np.ndarray, fold_count: int, seed: 
 
 
 def select_holdout(labels: np.ndarray, groups: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """A mask of about `share` of the rows, which leaves every class most of its rows."""
+    """Return a mask of about `share` of the rows, which leaves every class most of its rows."""
     if share == 0:
         return np.zeros(len(labels), bool)
     folds = assign_folds(labels, groups, 100, seed)

@@ -1,4 +1,4 @@
-"""What is derived from features alone, and so is shared by every audit and training run on them."""
+"""The structures that depend on the features alone, which audits and training runs share."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -33,13 +33,13 @@ class FeatureIndex:
         return cls(scaling, scaled, neighbours, copies)
 
     def select_rows(self, rows: np.ndarray) -> Self:
-        """For the classifiers. `rows` are distinct and sorted; `copies` stays that of all rows."""
+        """Return the index of the distinct, sorted `rows`. `copies` still covers all rows."""
         if len(rows) == len(self.scaled):
             return self
         scaled = self.scaled[rows]
         return replace(self, scaled=scaled, neighbours=find_neighbours(scaled))
 
     def find_groups(self, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """An id per row, shared by rows that must stay on one side of every split: copies, frames
-        of one scene, and members of one of `groups`."""
+        """Return an id for each row, shared by rows that must stay on one side of every split:
+        copies, frames of one scene, and members of one of `groups`."""
         return merge_groups(groups, self.copies.find_scenes(labels))

@@ -1,4 +1,4 @@
-"""The auditor's arguments, checked and converted."""
+"""Validation and conversion of the auditor's arguments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,7 +31,8 @@ def convert_matrix(values: Any, name: str, row_count: int | None, width: int | N
 
 
 def find_offset(features: np.ndarray) -> np.ndarray | None:
-    """What to subtract first: float32 would lose a float64 column's signal under a large offset."""
+    """Return the column medians of float64 `features`, or else None. They are subtracted first,
+    because float32 would lose a column's variation under a large offset."""
     return np.asarray(np.median(take_sample(features), 0)) if features.dtype == float else None
 
 
@@ -74,8 +75,8 @@ def convert_probabilities(values: Any, row_count: int | None, class_count: int) 
 
 
 def encode_labels(labels: Any, classes: Any, name: str = "labels") -> tuple[np.ndarray, np.ndarray]:
-    """Indices into the classes, and the classes: by default the sorted labels. None, NaN, the
-    empty string and −1 are no label, unless they are among `classes`, and become −1."""
+    """Return the class indices and the classes, which default to the sorted labels. None, NaN, the
+    empty string and −1 become −1, unless they are among `classes`."""
     if np.ndim(labels) != 1:
         raise CoteachError(f"{name} must have one dimension, not the shape {np.shape(labels)}")
     values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
@@ -93,7 +94,7 @@ def encode_labels(labels: Any, classes: Any, name: str = "labels") -> tuple[np.n
 
 
 def encode_groups(groups: Any, name: str) -> np.ndarray:
-    """An id per row. A row with a missing value is a group of its own."""
+    """Return an id for each row. A row with a missing value is a group of its own."""
     first: dict[Any, int] = {}
     values = groups.tolist() if hasattr(groups, "tolist") else groups
     ids = np.array([n if _is_missing(v) else first.setdefault(v, n) for n, v in enumerate(values)])

@@ -36,7 +36,7 @@ class Neighbours(NamedTuple):
 
 
 def find_neighbours(features: Matrix, max_exact_rows: int = MAX_EXACT_ROWS) -> Neighbours:
-    """For standardised `features`. Above `max_exact_rows` the search is approximate."""
+    """Search standardised `features` among themselves; approximately, above `max_exact_rows`."""
     if isinstance(features, LazyMatrix):
         features = _project_onto_components(features)
     rows, distances = _search(features, features, NEIGHBOUR_COUNT, max_exact_rows)
@@ -45,12 +45,12 @@ def find_neighbours(features: Matrix, max_exact_rows: int = MAX_EXACT_ROWS) -> N
 
 
 def search_references(queries: np.ndarray, references: np.ndarray) -> Neighbours:
-    """Each query's nearest rows, out of all of `references`."""
+    """Return each query's nearest rows of `references`, by exact search."""
     return _search(queries, references, min(NEIGHBOUR_COUNT, len(references)), len(references))
 
 
 def _project_onto_components(features: LazyMatrix) -> np.ndarray:
-    """Onto the leading principal components, with a mean square of one. Copies stay nearest."""
+    """Project onto the leading principal components, scaled to a mean square of one."""
     sample = take_sample(features)
     variances, vectors = (
         part[..., -COMPONENT_COUNT:] for part in np.linalg.eigh(sample.T @ sample)
@@ -68,7 +68,8 @@ def _project_onto_components(features: LazyMatrix) -> np.ndarray:
 def _search(
     queries: np.ndarray, references: np.ndarray, count: int, max_exact_rows: int
 ) -> Neighbours:
-    """An inverted-file search, batched by cell so that each comparison is one matrix product."""
+    """Run an inverted-file search, batched by cell so that each comparison is one matrix
+    product."""
     cells = [(np.arange(len(queries)), np.arange(len(references), dtype=np.int32))]
     if len(references) > max_exact_rows:
         cells = _partition_into_cells(queries, references)
@@ -101,13 +102,14 @@ def _search(
 
 
 def _take_columns(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """As `take_along_axis`, in a third of its time."""
+    """Compute `take_along_axis(values, columns, 1)`, in a third of its time."""
     return np.asarray(values.take(columns + values.shape[1] * np.arange(len(values))[:, None]))
 
 
 def _select_smallest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The columns of each row's `count` smallest scores, in any order. Positive floats sort as
-    their bits do, so the lowest bits can carry the column: argpartition takes thrice as long."""
+    """Return the columns of each row's `count` smallest scores, in any order. Positive floats sort
+    as their bits do, so the lowest bits can hold the column: argpartition takes three times as
+    long."""
     if count == 1:
         return np.asarray(scores.argmin(1, keepdims=True))
     column_count = scores.shape[1]
@@ -119,8 +121,8 @@ def _select_smallest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _partition_into_cells(queries: np.ndarray, references: np.ndarray) -> list[Block]:
-    """For each k-means cell: the queries that probe it, and its members. Many centroids are
-    themselves searched by cell."""
+    """Return, for each k-means cell, the queries that probe it and its members. Above
+    `MAX_EXACT_CENTROIDS`, the centroids are themselves searched by cell."""
     centroids = _fit_centroids(references, len(references) // CELL_SIZE)
 
     def group_by_cell(cells: np.ndarray) -> list[np.ndarray]:
@@ -139,7 +141,8 @@ def _partition_into_cells(queries: np.ndarray, references: np.ndarray) -> list[B
 
 
 def _fit_centroids(features: np.ndarray, count: int) -> np.ndarray:
-    """Each keeps its members' mean norm: a centroid near the origin would attract most rows."""
+    """Run k-means. Each centroid keeps its members' mean norm, because one near the origin would be
+    nearest to most rows."""
     rows = np.random.default_rng(0).permutation(len(features))[: KMEANS_ROWS_PER_CELL * count]
     sample = features[rows]
     centroids, norms = sample[:count].copy(), np.sqrt(np.einsum("nd,nd->n", sample, sample))

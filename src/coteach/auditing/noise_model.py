@@ -32,7 +32,7 @@ class LabelLikelihood(NamedTuple):
     def compute_likelihood(
         self, shift: float, margin_slope: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """P(given | y, x) with `shift` added to the log odds, and d log P / d shift."""
+        """Return P(given | y, x) with `shift` added to the log odds, and d log P / d shift."""
         odds = np.exp(self.offsets + np.float32(shift) - np.float32(margin_slope) * self.margins)
         p_correct = 1 / (1 + odds)
         likelihood, derivatives = (np.empty_like(self.flip_probabilities) for _ in range(2))
@@ -85,7 +85,7 @@ def fit_noise_model(
     given: np.ndarray,
     config: AuditConfig,
 ) -> NoiseModel:
-    """The offsets and W are set so that their class averages equal the transition matrix."""
+    """Fit the offsets and W so that their class averages equal the transition matrix."""
     rates, weights = fit_transition(posterior, given, np.log(pred_probs), config)
     if not (dependence := previous.instance_dependence):
         return replace(previous, offsets=special.logit(rates).astype("f"), flip_weights=weights)
@@ -106,7 +106,7 @@ def _temper(pred_probs: np.ndarray, exponent: float) -> np.ndarray:
 
 
 def _match_weights(flips: np.ndarray, tempered: np.ndarray, wrong_mass: np.ndarray) -> np.ndarray:
-    """Iterative scaling, for the W whose expected flips equal `flips`."""
+    """Find, by iterative scaling, the W whose expected flips equal `flips`."""
     weights = flips
     for _ in range(MOMENT_MATCHING_STEPS):
         exposure = (wrong_mass / (tempered @ weights.T + EPSILON)).T @ tempered
@@ -115,7 +115,8 @@ def _match_weights(flips: np.ndarray, tempered: np.ndarray, wrong_mass: np.ndarr
 
 
 def _match_offsets(rates: np.ndarray, log_odds: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    """Newton's method, for the offsets at which each class's mean error probability is its rate."""
+    """Find, by Newton's method, the offsets at which each class's mean error probability is its
+    rate."""
     offsets, odds, class_sizes = special.logit(rates), np.exp(log_odds), mass.sum(0)
     for _ in range(MOMENT_MATCHING_STEPS):
         p_correct = 1 / (1 + odds * np.exp(offsets, dtype=np.float32))

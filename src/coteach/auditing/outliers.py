@@ -1,4 +1,4 @@
-"""Images of no class: those that are far from every class, and by more than its members are."""
+"""Detection of outliers: rows that are farther from every class than its members are."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,8 @@ MIN_ROW_COUNT, MAX_FITTED_ROWS = 20, 10_000
 
 @dataclass(frozen=True)
 class OutlierModel:
-    """The out-of-distribution score: that distance, in robust standard deviations above what is
-    usual for the class. Distance to the nearest neighbours would miss a cluster of placeholders."""
+    """Scores the Mahalanobis distance in robust standard deviations above the class's median. The
+    distance to the nearest neighbours would miss a cluster of placeholder images."""
 
     metric: Mahalanobis
     medians: np.ndarray  # by class
@@ -28,8 +28,8 @@ class OutlierModel:
     def standardise(
         self, distances: np.ndarray, nearest: np.ndarray, labels: np.ndarray
     ) -> np.ndarray:
-        """The lower score under the nearest class and the labelled one: a wrong label must not
-        make an image an outlier. Rows with no label pass their predicted class."""
+        """Return the lower of the scores under the nearest class and under the label, so that a
+        wrong label makes no outlier. For unlabelled rows, pass the predicted class."""
         classes = np.stack([nearest, np.where(labels >= 0, labels, nearest)])
         return np.asarray(((distances - self.medians[classes]) / self.spreads[classes]).min(0), "f")
 
@@ -41,13 +41,14 @@ def fit_outlier_model(
     class_count: int,
     config: AuditConfig,
 ) -> tuple[OutlierModel | None, np.ndarray]:
-    """The model and the training rows' scores; with too few rows, none and zeros."""
+    """Return the model and the training rows' scores, or None and zeros under `MIN_ROW_COUNT`
+    labelled rows."""
     features, labelled = index.scaled, np.flatnonzero(labels >= 0)
     if len(labelled) < MIN_ROW_COUNT:
         return None, np.zeros(len(features), np.float32)
     random = np.random.default_rng(0)
     halves = (random.random(groups.max() + 1) < 0.5)[groups]
-    # Outliers lie among inconsistent labels, so they count little towards what is usual.
+    # Outliers lie among inconsistent labels, so such rows get a low weight.
     neighbour_rows = index.neighbours.rows[:, 1:]
     count = np.float64(neighbour_rows.shape[1])
     consistency = sum(labels[column] == labels for column in neighbour_rows.T) / count
@@ -63,7 +64,7 @@ def fit_outlier_model(
     distances, nearest = np.empty(len(features), np.float32), np.empty(len(features), np.int64)
 
     def measure_half(half: bool) -> Mahalanobis:
-        """By the other half's covariance."""
+        """Measure one half of the rows under the other half's covariance."""
         fitted, rows = core[halves[core] != half], np.flatnonzero(halves == half)
         residuals, width = features[fitted] - means[labels[fitted]], index.scaling.measured_width
         metric = Mahalanobis.fit(residuals, means, config.outlier_shrinkage, width)
@@ -71,23 +72,25 @@ def fit_outlier_model(
         return metric
 
     metric = map_parallel(measure_half, [False, True])[0]
-    median, spread = _summarise(distances[labelled], np.ones(len(labelled)))
+    median, spread = _compute_median_and_spread(distances[labelled], np.ones(len(labelled)))
     medians, spreads = np.full(class_count, median), np.full(class_count, spread)
     order = np.argsort(labels, kind="stable")
     for label, rows in enumerate(
         np.split(order, np.searchsorted(labels[order], range(class_count)))[1:]
     ):
         if len(rows):
-            medians[label], spreads[label] = _summarise(distances[rows], weights[rows])
+            medians[label], spreads[label] = _compute_median_and_spread(
+                distances[rows], weights[rows]
+            )
     # A class that lies far from the rest, as defects do, also varies by about that much.
     spreads = np.maximum(spreads, (medians - median) / config.outlier_threshold)
     model = OutlierModel(metric, np.maximum(medians, median), np.maximum(spreads, spread))
     return model, model.standardise(distances, nearest, labels)
 
 
-def _summarise(distances: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The weighted median, and the standard deviation that the nearer quartile implies: outliers
-    inflate the upper one, and a class's most typical images the lower."""
+def _compute_median_and_spread(distances: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """Return the weighted median, and the standard deviation that the nearer quartile implies:
+    outliers inflate the upper one, and a class's most typical images the lower."""
     low, median, high = np.quantile(
         distances, [0.25, 0.5, 0.75], weights=weights, method="inverted_cdf"
     )
@@ -97,14 +100,14 @@ def _summarise(distances: np.ndarray, weights: np.ndarray) -> tuple[float, float
 def find_unfamiliar_rows(
     scores: np.ndarray, neighbours: Neighbours, config: AuditConfig
 ) -> np.ndarray:
-    """Blocks from another source: rows whose neighbourhoods are unusual on average, though few of
-    their members may be outliers."""
+    """Return a mask of the rows whose neighbours have a high median score. It finds a block from
+    another source, even if few of its rows are outliers."""
     is_unfamiliar = np.median(scores[neighbours.rows], 1) > config.outlier_threshold / 2
     return np.asarray(is_unfamiliar & (is_unfamiliar.sum() >= neighbours.rows.shape[1] / 2))
 
 
 def compute_drift(scores: np.ndarray, fitted_scores: np.ndarray) -> float:
-    """How often a new row is more outlying than a fitted one: 0.5 for the same distribution."""
+    """Return the probability that a new row scores above a fitted one: 0.5 without drift."""
     ordered = np.sort(fitted_scores)
     ranks = np.searchsorted(ordered, scores) + np.searchsorted(ordered, scores, "right")
     return float(ranks.mean() / (2 * len(ordered)))

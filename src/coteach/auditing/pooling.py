@@ -1,8 +1,8 @@
 """Three hypotheses about the labels, pooled by how much the classes overlap.
 
-Where classes overlap, the labels alone cannot say whether a disagreement is the label's fault or
-the classifier's. The plain hypothesis blames the classifier wherever it can, the dependent one
-blames the label, and the independent one lies between.
+Where classes overlap, the labels alone cannot tell a label error from a classifier error. The plain
+hypothesis attributes the most disagreement to the classifier, the dependent one attributes the most
+to the labels, and the independent one lies between.
 """
 
 from typing import Any, NamedTuple
@@ -38,8 +38,8 @@ class Pooling(msgspec.Struct, frozen=True):
     def pool_log_odds(
         self, posteriors: Posteriors, given: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `split_by_label`. Log odds are averaged so that the plain hypothesis, which may find
-        few mistakes, still orders the suspects."""
+        """Return the pooled equivalent of `split_by_label`. Log odds are averaged so that the plain
+        hypothesis, which may find few mistakes, still ranks the suspects."""
         weights, weight = self.plain_weights[given], np.float32(self.dependent_weight)
         mixed = weight * posteriors.dependent + (1 - weight) * posteriors.independent
         log_odds, others = split_by_label(mixed, given)
@@ -49,7 +49,7 @@ class Pooling(msgspec.Struct, frozen=True):
 
 
 def compute_overlaps(pred_probs: np.ndarray) -> np.ndarray:
-    """For each row, the probability that two draws from its prediction differ."""
+    """Return, for each row, the probability that two draws from its prediction differ."""
     return np.asarray(1 - np.einsum("nc,nc->n", pred_probs, pred_probs))
 
 
@@ -60,7 +60,7 @@ def fit_pooling(
     is_dependence_likelier: bool,
     config: AuditConfig,
 ) -> tuple[Pooling, Interval]:
-    """`pred_probs` are the dependent hypothesis's. The interval is of the noise rate."""
+    """Return the pooling and the noise rate. `pred_probs` are those of the dependent hypothesis."""
     rows = np.flatnonzero(given >= 0)
     labels, row_count = given[rows], max(len(rows), 1)
     plain, independent, dependent = (1 - posterior[rows, labels] for posterior in posteriors)
@@ -99,9 +99,8 @@ def fit_pooling(
 def _estimate_reliabilities(
     posterior: np.ndarray, given: np.ndarray, overlaps: np.ndarray, config: AuditConfig
 ) -> np.ndarray:
-    """For each label, from 0 to 1. Mistakes that run both ways as often as not, between classes
-    that also overlap, are what a continuum such as ordered grades looks like. Where overlap
-    is extreme, it is enough by itself."""
+    """Return each label's reliability, from 0 to 1. It is low where confusions are symmetric and
+    the classes overlap, as on an ordinal scale, or where the overlap alone is extreme."""
     class_count, labels = posterior.shape[1], given[given >= 0]
     counts = sum_by_label(posterior, given, class_count).astype(float)
     correct_counts = counts.diagonal() + 1

@@ -28,7 +28,7 @@ from coteach.auditing.spot_check import Interval
 
 MAX_DEPENDENT_CLASSES = 256  # That hypothesis's cost grows with the square of the class count.
 DOMINANT_SHARE = 0.75
-UNINFORMED_NOISE_RATE = 1e-5  # enough to rank labels that all stand
+UNINFORMED_NOISE_RATE = 1e-5  # ranks the labels, and flags none
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class ClassMerger:
         return np.where(labels >= 0, self.ids[labels], -1)
 
     def expand(self, posterior: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """A merged class's probability goes to the row's own label, or else to the largest."""
+        """Restore the original classes. A merged class's probability goes to the row's own label if
+        that is a member, and otherwise to the largest member."""
         if len(self.ids) == len(self.representatives):
             return posterior
         result, rows = np.zeros((len(labels), len(self.ids)), "f"), np.flatnonzero(labels >= 0)
@@ -106,7 +107,7 @@ def estimate_posterior(
     pred_probs = logits.blend(logits.default_weights)
     held_out_predicted = pred_probs.argmax(1)
     accuracy = float((held_out_predicted == labels)[is_labelled].mean())
-    evidence_weight = _assess_evidence(logits, pred_probs, labels)
+    evidence_weight = _compute_evidence_weight(logits, pred_probs, labels)
     informed = evidence_weight > 0
     merger = ClassMerger(np.arange(class_count), np.arange(class_count))
     # The user's probabilities and the grades of ordered classes have no merged form.
@@ -136,7 +137,7 @@ def estimate_posterior(
             )
             interval = Interval(evidence_weight * interval.estimate, 0, interval.high)
         posterior = pooling.compute_posterior(posteriors, merged.given)
-    else:  # Any noise rate would explain the labels, so they all stand.
+    else:  # Any noise rate would explain the labels, so none is flagged.
         noise = NoiseModel.build_uniform(class_count, UNINFORMED_NOISE_RATE)
         last, hypotheses = (
             logits.model,
@@ -156,10 +157,12 @@ def estimate_posterior(
     )
 
 
-def _assess_evidence(logits: HeldOutLogits, pred_probs: np.ndarray, labels: np.ndarray) -> float:
-    """Whether the features predict the labels: 1, 0, or a half, which flags labels for review and
-    never outweighs one. Beside a dominant class, a few true members of a rare one are all the
-    evidence that there can be, and one classifier may see what the blend does not."""
+def _compute_evidence_weight(
+    logits: HeldOutLogits, pred_probs: np.ndarray, labels: np.ndarray
+) -> float:
+    """Return the evidence weight: 1 if the features predict the labels, and otherwise 0. With a
+    dominant class, whose rare counterpart gives little evidence, half the z-score from any source
+    gives 0.5, which flags labels but never overrides one."""
     labels, threshold = labels[is_labelled := labels >= 0], logits.config.min_z_score
     copy_factor = (len(labels) / logits.scene_count) ** 0.5
     blend_z_score, *z_scores = (
@@ -178,8 +181,8 @@ def _refit_hypotheses(
     fit: Callable[[np.ndarray], HeldOutLogits],
     observed: ObservedLabels,
 ) -> tuple[Blend, list[EmState], list[np.ndarray]]:
-    """The last round's classifiers; and for the independent and the dependent hypothesis, its last
-    state and its mean posterior over two rounds. Late rounds drift, and early ones miss noise."""
+    """Return the last round's blend and, for the independent and the dependent hypothesis, the last
+    state and the mean posterior of two rounds. Late rounds drift, and early ones miss noise."""
     config, weights = logits.config, logits.default_weights
     pred_probs = logits.blend(weights)
     noise = NoiseModel.build_uniform(class_count := pred_probs.shape[1], 0.25)
@@ -201,7 +204,7 @@ def _refit_hypotheses(
     recent = deque[list[np.ndarray]](maxlen=2)
     max_refit_count = config.refit_count and config.refit_count + config.extra_refit_count
     for round_index in range(max_refit_count + 1):
-        if round_index:  # Squaring damps a label's echo through its neighbours' targets.
+        if round_index:  # Squaring reduces self-reinforcement through the neighbours' targets.
             targets = normalise_rows((states[0].posterior + states[-1].posterior) ** 2)
             logits.logits.clear()  # The caller still holds the first round's, for their `model`.
             logits = fit(observed.impose_reviews(targets * (observed.given >= 0)[:, None]))
@@ -218,7 +221,8 @@ def _refit_hypotheses(
 def _has_converged(
     previous_posterior: np.ndarray, state: EmState, is_labelled: np.ndarray, tolerance: float
 ) -> bool:
-    """A change under the squared overlap is drift: refitting finds that much on clean labels."""
+    """Return whether the mean change is under `tolerance` or the squared overlap, which is how much
+    a refit changes the posterior on clean labels."""
     changes = np.empty(len(is_labelled), np.float32)
     for block in list_blocks(len(changes)):  # By block, to allocate no (N, classes) temporary.
         changes[block] = np.abs(state.posterior[block] - previous_posterior[block]).sum(1) / 2

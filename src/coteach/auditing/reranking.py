@@ -14,14 +14,15 @@ from coteach.auditing.arrays import normalise_norms
 EMBEDDING_WIDTH, MAX_SAMPLE_ROWS, CHUNK_ROWS = 32, 2000, 8192
 # The kernel: a variance for the whole label, and (variance, cosine distance) at two ranges.
 LABEL_VARIANCE, KERNEL_TERMS = 0.3, ((1.5, 0.3), (8.0, 0.08))
-MIN_ALIKE_SIMILARITY = 0.85  # from which a correction is suggested for another image
+MIN_SUGGESTION_SIMILARITY = 0.85  # from which a correction is suggested for another image
 # These bound the cost of an update: a label's newest verdicts, and the rows that they can move.
 MAX_VERDICTS, CANDIDATE_COUNT, NEIGHBOUR_COUNT, MAX_SEARCHED_VERDICTS = 192, 1000, 48, 32
 NEWTON_STEPS = 12
 
 
 def fit_embedding(features: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from features to int8 unit vectors on the principal components of `features`."""
+    """Return a function from features to int8 unit vectors on the principal components of
+    `features`."""
     sample = features[:: 1 + len(features) // MAX_SAMPLE_ROWS].astype(np.float32)
     mean, deviation = sample.mean(0), sample.std(0) + 1e-12
     sample = (sample - mean) / deviation
@@ -40,9 +41,10 @@ def fit_embedding(features: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
 
 
 class Reranker:
-    """
+    """Updates the audit's ranking during a review.
+
     Attributes:
-        log_odds: That each label is wrong, given the verdicts so far.
+        log_odds: The log odds that each label is wrong, given the verdicts so far.
         suggested: The class to which a very similar image was corrected; −1 for none.
     """
 
@@ -58,8 +60,8 @@ class Reranker:
         self._verdicts: dict[int, list[tuple[int, int]]] = {}
 
     def update(self, reviewed: dict[int, int]) -> None:
-        """`reviewed` is every verdict so far, oldest first: the true class by row, or a negative
-        number for an image of no class."""
+        """Recompute the attributes from `reviewed`, which is every verdict so far, oldest first:
+        the true class by row, or a negative number for an image of no class."""
         by_label: dict[int, list[tuple[int, int]]] = {label: [] for label in self._verdicts}
         labels = self.labels[list(reviewed)].tolist()
         for label, verdict in zip(labels, reviewed.items(), strict=True):
@@ -82,15 +84,17 @@ class Reranker:
         kernel = LABEL_VARIANCE + _compute_kernel(self._compute_similarity(rows, rows))
         weights = _find_mode(kernel, self.prior[rows], is_wrong)
         self.log_odds[members] += LABEL_VARIANCE * weights.sum()
-        # The audit already ranks the likes of a mistake that it expected.
+        # The audit already ranks the nearest neighbours of a mistake that it expected.
         surprising = rows[np.argsort(-weights)[: min(MAX_SEARCHED_VERDICTS, (weights > 0.1).sum())]]
-        likes = [self._find_neighbours(row, members) for row in surprising.tolist()]
-        candidates = np.unique(np.concatenate([members[: CANDIDATE_COUNT + len(rows)], *likes]))
+        neighbours = [self._find_neighbours(row, members) for row in surprising.tolist()]
+        candidates = np.unique(
+            np.concatenate([members[: CANDIDATE_COUNT + len(rows)], *neighbours])
+        )
         similarity = self._compute_similarity(candidates, rows)
         self.log_odds[candidates] += _compute_kernel(similarity) @ weights
         nearest = similarity.argmax(1)
-        is_alike = (similarity.max(1) >= MIN_ALIKE_SIMILARITY) & is_wrong[nearest]
-        self.suggested[candidates[is_alike]] = np.maximum(true[nearest[is_alike]], -1)
+        is_similar = (similarity.max(1) >= MIN_SUGGESTION_SIMILARITY) & is_wrong[nearest]
+        self.suggested[candidates[is_similar]] = np.maximum(true[nearest[is_similar]], -1)
 
     def _find_neighbours(self, row: int, members: np.ndarray) -> np.ndarray:
         if row not in self._neighbours:
@@ -111,8 +115,8 @@ def _compute_kernel(similarity: np.ndarray) -> np.ndarray:
 
 
 def _find_mode(kernel: np.ndarray, prior: np.ndarray, is_wrong: np.ndarray) -> np.ndarray:
-    """The kernel weights at the posterior's mode. Newton's steps are bounded, because a full one
-    overshoots where the prior is saturated."""
+    """Return the kernel weights at the posterior's mode. Newton's steps are bounded, because a full
+    one overshoots where the prior is saturated."""
     weights, identity = np.zeros(len(prior)), np.eye(len(prior))
     for _ in range(NEWTON_STEPS):
         p_wrong = special.expit(prior + kernel @ weights)

@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
 
 
 class HeldOutRidge:
-    """`groups` is −1 for the rows that are only predicted."""
+    """Ridge regression with leave-group-out predictions. Rows whose group is −1 are not fitted."""
 
     def __init__(
         self, features: Matrix, groups: np.ndarray, landmarks: np.ndarray | None, penalty: float
@@ -75,8 +75,8 @@ class HeldOutRidge:
         self.inflation = self._build_inflation(groups)
 
     def fit_predict(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For centred `targets`: each row's held-out prediction, and the weights that all the rows
-        give to the basis."""
+        """Return each row's held-out prediction of the centred `targets`, and the basis weights of
+        a fit to all rows."""
         shape = len(self.basis.centre), targets.shape[1]
         moments = {fold: np.zeros(shape, np.float32) for fold in self.whitenings}
         for chunk, inputs in self._iterate_inputs():
@@ -106,8 +106,8 @@ class HeldOutRidge:
             yield chunk, inputs
 
     def _build_inflation(self, groups: np.ndarray) -> sparse.csr_array:
-        """What leaving a small group out adds to its residuals: (I − H)⁻¹ − I, where H is the
-        group's block of the hat matrix."""
+        """Return the matrix that corrects a small group's residuals for leaving it out: (I − H)⁻¹ −
+        I, where H is the group's block of the hat matrix."""
         whitening = np.asfortranarray(self.whitenings[FOLD_COUNT].T)
         entries = [(np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.int32))]
         for chunk, inputs in self._iterate_inputs():
@@ -150,7 +150,7 @@ def compute_kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _split_into_chunks(groups: np.ndarray) -> Iterator[Chunk]:
-    """A small group's rows are adjacent, in one chunk."""
+    """Yield chunks of fitted rows, with each small group contiguous within one chunk."""
     rows = np.argsort(groups, kind="stable")[(groups < 0).sum() :]
     _, inverse, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
     is_large = sizes > np.clip(MAX_INFLATION_CELLS // len(groups), 1, MAX_SMALL_GROUP)

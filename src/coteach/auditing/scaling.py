@@ -37,12 +37,13 @@ class Scaling:
         return result
 
     def view_scaled(self, *parts: np.ndarray) -> Matrix:
-        """The rows of all `parts`. A large matrix is scaled as it is read."""
+        """Return the scaled rows of all `parts`. A large matrix is scaled lazily."""
         return build_matrix(parts, self.transform)
 
 
 def convert_to_float32(values: np.ndarray) -> np.ndarray:
-    """A copy of finite `values`. NumPy converts float16 one value at a time, thrice as slowly."""
+    """Return a float32 copy of finite `values`. NumPy's own conversion of float16 takes three times
+    as long."""
     if values.dtype != np.float16:
         return values.astype(np.float32, order="C")
     bits = values.view(np.int16).astype(np.int32, order="C")
@@ -54,7 +55,7 @@ def convert_to_float32(values: np.ndarray) -> np.ndarray:
 
 
 def get_clip_bound(width: int) -> float | None:
-    """The bound on scaled values. None normalises each row instead."""
+    """Return the bound on scaled values, or None if each row is normalised instead."""
     return None if width >= MIN_EMBEDDING_WIDTH else MAX_Z_SCORE
 
 

@@ -17,7 +17,7 @@ from coteach.auditing.ridge import predict_held_out_folds
 from coteach.auditing.scaling import fit_scaling
 
 MAX_BLOCK_COUNT = 4  # The audit's time grows with the width.
-# Of a step's gain, paired by sample. A slighter one may only be a better fit to people's mistakes.
+# The threshold on a step's gain, paired by sample. A smaller gain may only fit the label noise.
 MIN_Z_SCORE = 4
 
 
@@ -27,7 +27,8 @@ def select_blocks(
     groups: np.ndarray,
     min_z_score: float = MIN_Z_SCORE,
 ) -> list[int]:
-    """From the first block, add or remove one at a time for as long as that clearly helps."""
+    """Return the indices of the selected blocks. Starting from the first, one is added or removed
+    at a time while the gain exceeds `min_z_score`."""
     fit, selected = _HeldOutFit(blocks, labels, groups), frozenset([0])
     while True:
         steps = [selected ^ {index} for index in range(len(blocks))]
@@ -41,9 +42,9 @@ def select_blocks(
 def select_candidate(
     candidates: Sequence[np.ndarray], labels: np.ndarray, groups: np.ndarray
 ) -> int:
-    """The feature matrix that errs least. They cost alike, so any gain over the first will do.
+    """Return the index of the feature matrix with the fewest held-out errors.
 
-    Systematic mistakes blur the very classes on which two good backbones differ. So each
+    Systematic mistakes confuse the classes on which two good backbones differ. So each
     candidate's own audit is run on the labels as corrected by one audit of them all. It counts
     errors, because a squared error favours tight clusters even where they merge classes.
     """
@@ -59,7 +60,7 @@ class Correction(NamedTuple):
 
 
 def correct_labels(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Correction:
-    """The audit of a sample, which may lie within one group."""
+    """Audit a sample, whose rows may all be in one group, and return its corrected labels."""
     has_groups = len(np.unique(groups)) > 1
     auditor = LabelAuditor().fit(features, labels, groups=groups if has_groups else None)
     likeliest = auditor.classes_[auditor.posterior_.argmax(1)]
@@ -70,7 +71,7 @@ def correct_labels(features: np.ndarray, labels: np.ndarray, groups: np.ndarray)
 def measure_gain(
     features: np.ndarray, added: np.ndarray, labels: np.ndarray, groups: np.ndarray
 ) -> float:
-    """How much the block `added` improves the fit, in standard errors."""
+    """Return how much the block `added` improves the held-out fit, in standard errors."""
     fit = _HeldOutFit([features, added], labels, groups)
     before, after = map_parallel(fit.compute_errors, [frozenset([0]), frozenset([0, 1])])
     return _compute_z_score(before - after)
@@ -96,7 +97,7 @@ class _HeldOutFit:
     def choose_best(
         self, current: frozenset[int], alternatives: Sequence[frozenset[int]], min_z_score: float
     ) -> frozenset[int]:
-        """The best of the alternatives that are clearly better than `current`, or else that."""
+        """Return the best alternative whose gain exceeds `min_z_score`, or else `current`."""
         baseline, *errors = map_parallel(self.compute_errors, [current, *alternatives])
         mean_gains = {current: 0.0}
         for alternative, error in zip(alternatives, errors, strict=True):

@@ -28,7 +28,7 @@ class DirichletPrior(NamedTuple):
         return np.asarray(np.exp(parameters[1]) * np.maximum(mean, 1e-12))
 
     def compute_nll(self, parameters: np.ndarray, counts: np.ndarray) -> tuple[float, np.ndarray]:
-        """The negative log marginal likelihood of `counts`, and its gradient."""
+        """Return the negative log marginal likelihood of `counts`, and its gradient."""
         prior, concentration = self.compute_pseudocounts(parameters), np.exp(parameters[1])
         posterior, totals = prior + counts, counts.sum(1) + concentration
         value = (special.gammaln(totals) - special.gammaln(concentration)).sum()
@@ -39,7 +39,7 @@ class DirichletPrior(NamedTuple):
         return value, np.array([(by_cell * centred).sum(), by_cell.sum() + by_row.sum()])
 
     def shrink_counts(self, counts: np.ndarray, bounds: list[tuple[float, float]]) -> np.ndarray:
-        """Each row's posterior mean, by empirical Bayes."""
+        """Return each row's posterior mean, by empirical Bayes."""
         rows = slice(None, None, 1 + counts.size // (MAX_FITTED_CELLS + 1))
         objective = DirichletPrior(self.base[rows], self.similarity[rows]).compute_nll
         fit = optimize.minimize(
@@ -52,8 +52,8 @@ class DirichletPrior(NamedTuple):
 def fit_transition(
     posterior: np.ndarray, given: np.ndarray, logits: np.ndarray, config: AuditConfig
 ) -> Transition:
-    """From expected counts. Each class's rate is shrunk towards the overall rate, and its flips
-    towards the classes that its images resemble."""
+    """Estimate the transition matrix from expected counts. Each class's rate is shrunk towards the
+    overall rate, and its flips towards the classes that its images resemble."""
     class_count = posterior.shape[1]
     counts = sum_by_label(posterior, given, class_count).T.astype(float, order="C")
     correct_counts, label_counts = counts.diagonal().copy(), counts.sum(0)

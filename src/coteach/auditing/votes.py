@@ -1,7 +1,7 @@
-"""What the rest of an image's votes add to its majority label.
+"""Updates of the posterior from several votes on one image.
 
 People's mistakes on one image are far from independent, so multiplying a likelihood for each vote
-would make three equal votes look certain. Instead the data says how the vote tends to split when
+would make three equal votes look certain. Instead EM estimates the distribution of vote splits when
 the majority is right, when the runner-up is, and when neither is.
 """
 
@@ -65,8 +65,9 @@ def apply_votes(posterior: np.ndarray, votes: Mapping[int, Sequence[int]], weigh
 def reconcile_copies(
     posterior: np.ndarray, pred_probs: np.ndarray, labels: np.ndarray, copies: np.ndarray
 ) -> None:
-    """Give, in place, one posterior to each set of `copies` whose labels differ: each is a vote on
-    the one photo. If the classifier reproduces the labels of most such sets, they really differ."""
+    """Average, in place, the log posteriors within each set of `copies` whose labels differ. Do
+    nothing if the classifier reproduces the labels of most such sets, since their classes then
+    differ."""
     rows = np.flatnonzero(labels >= 0)
     sets, set_count = copies[rows], copies.max() + 1
     pairs = np.unique(sets * posterior.shape[1] + labels[rows])
