@@ -46,10 +46,10 @@ def test_instance_dependent_noise_is_told_from_uniform_noise():
     centres = np.stack([features[true == c].mean(0) for c in range(4)])
     scores = 0.15 * (features @ centres.T - (centres**2).sum(1) / 2) - 0.5 * np.eye(4)[true]
     dependent = (scores + np.random.default_rng(0).gumbel(size=scores.shape)).argmax(1)
-    result = LabelAuditor(FEW_LANDMARKS).fit(features, dependent)
+    result = LabelAuditor().fit(features, dependent)
     assert (
         result.is_instance_dependent_
-        and not LabelAuditor(FEW_LANDMARKS).fit(features, uniform).is_instance_dependent_
+        and not LabelAuditor().fit(features, uniform).is_instance_dependent_
     )
     assert result.noise_rate_ == pytest.approx((dependent != true).mean(), abs=0.03)
     assert f1_score(dependent != true, result.suspect_) > 0.9

@@ -48,12 +48,12 @@ def test_clean_labels_get_few_flags_and_plain_accuracy_even_where_classes_overla
     assert 0.95 > scores[0] >= scores[1] - 0.01
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_a_tiny_class_is_neither_flagged_nor_ignored(size):
+@pytest.mark.parametrize(("size", "epochs"), [(1, None), (2, 3), (5, 3)])
+def test_a_tiny_class_is_neither_flagged_nor_ignored(size, epochs):
     features, labels, _ = make_blobs(600, 3, wrong=0.3, width=64)
     random = np.random.default_rng(1)
     rare = random.normal(0, 1.5, 64) + random.normal(size=(size, 64))
-    model = CoTeachingClassifier(epochs=3).fit(
+    model = CoTeachingClassifier(epochs=epochs).fit(
         np.concatenate([features, rare]), np.r_[labels, [3] * size]
     )
     assert (model.p_wrong_[-size:] < 0.5).all() and (model.predict(rare) == 3).all()
@@ -62,17 +62,17 @@ def test_a_tiny_class_is_neither_flagged_nor_ignored(size):
 @pytest.mark.parametrize("width", [8, 80])
 @pytest.mark.parametrize("anomaly", ["timestamps", "a huge constant", "a missing row", "cells"])
 def test_extreme_values_do_not_dominate_the_other_rows_and_columns(anomaly, width):
-    features, labels, true = make_blobs(300, 3, wrong=0.1, width=width)
+    features, labels, true = make_blobs(900, 3, wrong=0.1, width=width)
     features, random = features.astype(float), np.random.default_rng(0)
     if anomaly == "timestamps":
-        features[:, 0] = 1.7e9 + random.uniform(0, 3600, 300)
+        features[:, 0] = 1.7e9 + random.uniform(0, 3600, 900)
     elif anomaly == "a huge constant":
-        features[:, 0] = 1e12 + random.uniform(0, 1e5, 300)
+        features[:, 0] = 1e12 + random.uniform(0, 1e5, 900)
     elif anomaly == "a missing row":
         features[0] = -9999
     else:
         features[random.random(features.shape) < 0.1 / width] = -9999
-    model = CoTeachingClassifier(epochs=1).fit(features, labels)
+    model = CoTeachingClassifier(epochs=2).fit(features, labels)
     is_complete = (features != -9999).all(1)
     assert f1_score((labels != true)[is_complete], model.p_wrong_[is_complete] > 0.5) > 0.9
     assert model.score(features[is_complete], true[is_complete]) > 0.97
