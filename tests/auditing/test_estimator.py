@@ -72,7 +72,7 @@ def test_extreme_values_do_not_dominate_the_other_rows_and_columns(anomaly, widt
         features[0] = -9999
     else:
         features[random.random(features.shape) < 0.1 / width] = -9999
-    model = CoTeachingClassifier(epochs=2).fit(features, labels)
+    model = CoTeachingClassifier(epochs=None if anomaly == "cells" else 2).fit(features, labels)
     is_complete = (features != -9999).all(1)
     assert f1_score((labels != true)[is_complete], model.p_wrong_[is_complete] > 0.5) > 0.9
     assert model.score(features[is_complete], true[is_complete]) > 0.97
