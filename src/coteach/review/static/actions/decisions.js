@@ -1,0 +1,80 @@
+// Decisions on images and classes. The caller has checked that the user has seen the images.
+
+/** @import { Choice, HistoryEntry, ImageItem, MarkChange } from "../state/types.js" */
+
+import { getCurrentItem, getTileChoice, isBrowsing, isBusy, isGrid, listTileItems } from "../state/selectors.js";
+import { state } from "../state/store.js";
+import { refreshView } from "./loading.js";
+import { saveChange, saveChoices } from "./saving.js";
+import { recordStep } from "./steps.js";
+import { runTask, setMessage } from "./tasks.js";
+
+/** @typedef {(item: ImageItem) => Choice | null} Chooser Returns an image's choice, or null to leave it undecided. */
+
+/**
+ * @param {ImageItem[]} items
+ * @param {Chooser} choose
+ */
+const buildChoices = (items, choose) =>
+  items.flatMap((item) => {
+    const choice = choose(item);
+    return choice ? [{ ...choice, image: item.image, version: item.version }] : [];
+  });
+
+/**
+ * @param {ImageItem[]} items
+ * @returns {MarkChange[]}
+ */
+const listMarkRemovals = (items) => items.filter(({ row }) => state.marks.has(row)).map(({ row }) => [row, state.marks.get(row) ?? null, null]);
+
+/**
+ * @param {ImageItem} item
+ * @param {Choice} choice
+ */
+export function saveImage(item, choice) {
+  const effects = { marks: listMarkRemovals([item]), skipped: isBrowsing() ? [item.row] : [] };
+  runTask(() => saveChange("decisions", { choices: buildChoices([item], () => choice) }, [{ choice }], effects));
+}
+
+/**
+ * @param {ImageItem[]} members
+ * @param {Chooser} choose
+ */
+export function saveSet(members, choose) {
+  const choices = buildChoices(members, choose);
+  runTask(() => saveChoices(choices));
+}
+
+/**
+ * Undecided tiles are skipped, so that the next screen does not repeat them.
+ * @param {ImageItem[]} items
+ */
+export function saveTiles(items) {
+  const choices = buildChoices(items, getTileChoice);
+  const skipped = items.filter((item) => isBrowsing() || !getTileChoice(item)).map(({ row }) => row);
+  const marks = listMarkRemovals(items);
+  runTask(() => saveChoices(choices, { marks, skipped }));
+}
+
+export function skipScreen() {
+  const item = getCurrentItem();
+  if (isBusy() || !item) return;
+  recordStep({ skipped: (isGrid() ? listTileItems() : [item]).map(({ row }) => row) });
+  setMessage("Skipped.");
+  runTask(refreshView);
+}
+
+/**
+ * @param {HistoryEntry} entry
+ * @param {Choice} choice
+ */
+export const changeDecision = ({ image, version, renamed_class }, choice) =>
+  runTask(() => saveChange("decisions", { choices: [{ ...choice, image, version, renamed_class }] }, [{ choice }]));
+
+/**
+ * @param {"rename" | "move-block"} endpoint
+ * @param {string} label
+ * @param {string} other
+ */
+export const saveClassChange = (endpoint, label, other) =>
+  runTask(() => saveChange(endpoint, { label, other }, [{ className: label }, " → ", { className: other }]));

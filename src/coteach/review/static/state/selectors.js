@@ -1,0 +1,65 @@
+// Values derived from the state.
+
+/** @import { ImageItem, PageLocation, SetItem } from "./types.js" */
+
+import { createLabelChoice, getKeepingChoice } from "./choices.js";
+import { state } from "./store.js";
+
+export const isBusy = () => state.pendingTaskCount > 0;
+export const isSetQueue = () => ["conflicts", "leaks"].includes(state.location.queue);
+export const isBrowsing = () => ["typical", "atypical"].includes(state.location.queue);
+export const isGrid = () => state.location.mode === "grid" && !isSetQueue();
+
+/**
+ * @param {ImageItem | SetItem} item
+ * @returns {item is SetItem}
+ */
+export const isSet = (item) => "members" in item;
+
+export const getCurrentItem = () => state.screen.items.at(isGrid() ? state.cursor : 0);
+export const listImageItems = () => state.screen.items.flatMap((item) => (isSet(item) ? [] : [item]));
+export const listTileItems = () => listImageItems().slice(0, state.tileCount);
+
+/**
+ * Returns the choice that saving the grid will send. An outlier or a browsed image has none until it is marked.
+ * @param {ImageItem} item
+ */
+export function getTileChoice(item) {
+  const mark = state.marks.get(item.row);
+  if (mark) return mark;
+  if (isBrowsing()) return null;
+  if (item.is_expected_wrong && item.suggested) return createLabelChoice(item.suggested);
+  return item.outlier ? null : getKeepingChoice(item);
+}
+
+export function listQueues() {
+  const { queues, is_sampling } = state.overview;
+  return [...Object.keys(queues), ...(is_sampling ? [] : ["all", "typical", "atypical"])];
+}
+
+/**
+ * Replaces the values that the run does not have, since a URL may be stale or edited.
+ * @param {PageLocation} location
+ * @returns {PageLocation}
+ */
+export function normaliseLocation(location) {
+  const { classes, renames, is_sampling } = state.overview;
+  /** @param {string} name */
+  const findClass = (name) => (is_sampling ? "" : (classes.find((c) => c === name || c === renames[name]) ?? ""));
+  const queues = listQueues();
+  const isValidView = location.view === "history" || (location.view === "classes" && !is_sampling);
+  return {
+    view: isValidView ? location.view : "queue",
+    queue: queues.includes(location.queue) ? location.queue : queues[0],
+    label: findClass(location.label),
+    suggested: findClass(location.suggested),
+    mode: location.mode === "grid" ? "grid" : "single",
+    search: location.search,
+  };
+}
+
+/**
+ * @param {number} row
+ * @param {string} size
+ */
+export const getImageUrl = (row, size) => `images/${state.overview.run}/${size}/${row}`;

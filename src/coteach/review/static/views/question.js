@@ -1,0 +1,36 @@
+import { getDialog, getElement, isComposing, isRepeatedClick } from "../utils/dom.js";
+
+/**
+ * Ignores the second click of the double-click that opened the dialog.
+ * @param {MouseEvent} event
+ */
+function rejectRepeatedClick(event) {
+  if (!isRepeatedClick(event) || event.target instanceof HTMLInputElement) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+/**
+ * Resolves to whether the user confirms. No button has the initial focus, so a stray Enter has no effect.
+ * @param {{title: string, body: Node[], confirm: string, cancel?: string}} question
+ * @returns {Promise<boolean>}
+ */
+export function askQuestion({ title, body, confirm, cancel = "Cancel" }) {
+  const dialog = getDialog("question");
+  const { promise, resolve } = Promise.withResolvers();
+  getElement("question-title").textContent = title;
+  getElement("question-body").replaceChildren(...body);
+  getElement("question-confirm").textContent = confirm;
+  getElement("question-cancel").textContent = cancel;
+  getElement("question-cancel").onclick = () => dialog.close();
+  dialog.onkeydown = (event) => {
+    if (event.key === "Enter" && (isComposing(event) || event.repeat)) event.preventDefault();
+  };
+  dialog.addEventListener("click", rejectRepeatedClick, true);
+  dialog.onclose = () => resolve(dialog.returnValue === "confirm");
+  dialog.returnValue = "";
+  dialog.showModal();
+  const textField = dialog.querySelector("input[type=text]");
+  (textField instanceof HTMLInputElement ? textField : getElement("question-title")).focus();
+  return promise;
+}
