@@ -1,1 +1,1 @@
-"""Results as people read them: the summary, the report page, and comparison tables."""
+"""Formats results: the terminal summary, the HTML report, and comparison tables."""

@@ -22,7 +22,7 @@ class ClassRow(NamedTuple):
 def build_class_rows(
     audit: AuditSummary, findings: Findings, score: AccuracySummary | None
 ) -> list[ClassRow]:
-    """The worst class first. The counts cover the same rows as `audit.suspects`."""
+    """Return one row per class, worst first. The counts cover the rows of `audit.suspects`."""
     is_counted = findings.get_counted_mask(bool(audit.reference_run))
     counts, wrong, suspects = (
         np.bincount(findings["label"][is_counted], weights, len(findings.classes)).tolist()
@@ -58,7 +58,7 @@ def select_least_accurate(rows: Sequence[ClassRow], limit: int) -> list[ClassRow
 def _select_worst(
     rows: list[ClassRow], get_rank: Callable[[ClassRow], tuple[bool, float]], limit: int
 ) -> list[ClassRow]:
-    """Small classes are selected last, and the selection is ordered by its rates alone."""
+    """Select up to `limit` rows, small classes last, and order the selection by rate."""
     return sorted(sorted(rows, key=get_rank)[:limit], key=lambda row: get_rank(row)[1])
 
 

@@ -1,4 +1,4 @@
-"""A comparison as a table of mean ± standard deviation, and as a plot."""
+"""The results of `compare`, as a table of mean ± standard deviation and as a plot."""
 
 import statistics
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _MEASURES = ["accuracy", "balanced_accuracy", "k_star", "seconds"]
 
 
 class RunResult(TypedDict):
-    """The keys are stored, in `result.json`."""
+    """The metrics of one run. Its keys are stored in `result.json`."""
 
     seed: int
     accuracy: float
@@ -25,16 +25,26 @@ class RunResult(TypedDict):
 
 @dataclass(frozen=True)
 class Cell:
+    """The runs of one combination of the varied settings.
+
+    Attributes:
+        settings: The value of each varied setting.
+        searched: The values that the hyperparameter search selected; empty without a search.
+        runs: One result per seed.
+    """
+
     settings: dict[str, Any]
-    searched: dict[str, Any]  # what the search chose
-    runs: list[RunResult]  # one per seed
+    searched: dict[str, Any]
+    runs: list[RunResult]
 
     def compute_statistics(self, measure: str) -> tuple[float, float]:
-        """The mean, and the sample standard deviation (0 for one seed)."""
+        """Return the mean and sample standard deviation (0 for one seed) of `measure`, a scalar key
+        of `RunResult`."""
         values: list[Any] = [run.get(measure) for run in self.runs]
         return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0.0
 
     def format_measure(self, measure: str) -> str:
+        """Return `measure` as "mean ± standard deviation", with accuracies in percent."""
         scale = 100 if measure.endswith("accuracy") else 1
         return "{:.1f} ± {:.1f}".format(
             *(scale * value for value in self.compute_statistics(measure))
@@ -43,10 +53,20 @@ class Cell:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `coteach.compare`. `str()` of it is the table of `format_markdown`.
+
+    Attributes:
+        cells: One `Cell` per combination of the varied settings, in the order of the grid. Each has
+            its `settings`, the `searched` values, and `runs`, the metrics of each seed.
+        scored_on: A description of the labels on which the accuracies were measured.
+    """
+
     cells: list[Cell]
     scored_on: str
 
     def format_markdown(self) -> str:
+        """Return a Markdown table with one row per cell: its settings, and the mean ± standard
+        deviation over seeds of accuracy, balanced accuracy, k* and seconds."""
         header = [*self.cells[0].settings, "accuracy (%)", "balanced (%)", "k*", "seconds"]
         rows = [
             [*map(str, cell.settings.values()), *map(cell.format_measure, _MEASURES)]
@@ -66,7 +86,15 @@ class Comparison:
         )
 
     def write(self, directory: Path) -> None:
-        figures = [f"{measure}_{part}" for measure in _MEASURES for part in ("mean", "std")]
+        """Write `results.csv`, `results.md` and `results.png`, replacing any existing ones.
+
+        Args:
+            directory: The output directory, which is created if it is missing.
+
+        Raises:
+            OSError: If a file cannot be written.
+        """
+        metric_columns = [f"{measure}_{part}" for measure in _MEASURES for part in ("mean", "std")]
         rows = (
             [*map(str, cell.settings.values()), str(len(cell.runs))]
             + [
@@ -79,7 +107,7 @@ class Comparison:
         )
         write_file(
             directory / "results.csv",
-            format_csv([*self.cells[0].settings, "seeds", *figures, "searched"], rows),
+            format_csv([*self.cells[0].settings, "seeds", *metric_columns, "searched"], rows),
         )
         write_file(directory / "results.md", self.format_markdown())
         self._write_plot(directory / "results.png")

@@ -1,4 +1,4 @@
-"""Limits on a data set's faults, for a check in CI."""
+"""Checks an audit against limits on noise and leaks, for use in CI."""
 
 from coteach.errors import CoteachError, format_names, format_parameter
 from coteach.storage.record import AuditSummary
@@ -21,7 +21,8 @@ def list_violations(
     max_noise_rate: float | None,
     max_leak_count: int | None,
 ) -> list[str]:
-    """The noise limit holds for each split. An audit that could judge no label does not pass it."""
+    """Return a message for each exceeded limit. `max_noise_rate` applies to each split, and an
+    audit without a noise estimate violates it."""
     _check_limits(max_noise_rate, max_leak_count)
     violations = []
     if max_noise_rate is not None:

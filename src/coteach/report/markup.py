@@ -5,13 +5,13 @@ import re
 import jinja2
 from markupsafe import Markup
 
-# A `repr` in a sentence. An apostrophe follows a letter, so it opens none.
+# Matches a string's `repr` in a sentence. The lookbehind excludes apostrophes.
 _QUOTED_NAME = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _VOTE = re.compile(r"(.+?) ×(\d+)(?:, |$)", re.DOTALL)
 
 
 def isolate_names(sentence: str) -> Markup:
-    """Wrap each quoted name in `<bdi>`, so that a right-to-left one reorders nothing around it."""
+    """Wrap each quoted name in `<bdi>`, so that right-to-left names do not reorder the text."""
     parts = _QUOTED_NAME.split(sentence)
     return Markup().join(
         Markup("{}<bdi>{}</bdi>{}").format(part[0], part[1:-1], part[-1]) if index % 2 else part

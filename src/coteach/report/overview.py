@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from coteach.report.summary import (
-    REMEDIES,
-    UNDERSTATED,
+    NOISY_ACCURACY_CAVEAT,
+    WEAK_AUDIT_ADVICE,
     count_findings,
     format_command,
     format_count,
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
-    """The best measurement on unseen images. A score on training images is never selected."""
+    """Return the most reliable accuracy on unseen images, never one on training images."""
     metrics = record.metrics
     if metrics and (score := metrics.score) and (split := metrics.scored_split):
         images = format_count(score.count, f"{split} image") + " without leaks" * bool(
@@ -44,7 +44,9 @@ def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
         if split == "val":
             caveat = "These images also selected the model, so it may be optimistic."
         else:
-            caveat = UNDERSTATED * bool(split in audit.splits and audit.splits[split].suspects)
+            caveat = NOISY_ACCURACY_CAVEAT * bool(
+                split in audit.splits and audit.splits[split].suspects
+            )
         source = f"the model on {images}"
         return Accuracy("Model accuracy", score.accuracy, f"on {images}", caveat, score, source)
     if not (score := audit.held_out_score):
@@ -54,15 +56,21 @@ def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
     if metrics and metrics.validated_on == "held-out labels":
         value, description = metrics.validation_accuracy, "on held-out noisy labels"
         return Accuracy(
-            "Model accuracy", value, description, UNDERSTATED, score, source, is_score_separate=True
+            "Model accuracy",
+            value,
+            description,
+            NOISY_ACCURACY_CAVEAT,
+            score,
+            source,
+            is_score_separate=True,
         )
     description = f"of noisy labels match {predictions} predictions"
-    caveat = UNDERSTATED * audit.informed
+    caveat = NOISY_ACCURACY_CAVEAT * audit.informed
     return Accuracy("Held-out accuracy", score.accuracy, description, caveat, score, source)
 
 
 def list_warnings(record: Record, audit: AuditSummary) -> list[str]:
-    """What changes how the first screen's figures must be read."""
+    """Return the caveats that affect the interpretation of the first screen's metrics."""
     warnings = []
     if audit.has_noise_estimate and is_audit_weak(audit):
         warnings.append("The audit is weak: many suspects will be right labels.")
@@ -79,10 +87,12 @@ def list_warnings(record: Record, audit: AuditSummary) -> list[str]:
 
 
 def list_next_steps(directory: Path, record: Record, audit: AuditSummary) -> list[Step]:
-    """The most useful first."""
+    """Return up to MAX_STEP_COUNT suggested steps, the most useful first."""
     steps, counts, has_images = [], count_findings(audit), record.data.has_images
     if not audit.informed:
-        steps.append(Step(f"Try {REMEDIES if audit.features else 'more rows or other features'}."))
+        steps.append(
+            Step(f"Try {WEAK_AUDIT_ADVICE if audit.features else 'more rows or other features'}.")
+        )
     if same_count := sum(fault.kind == "same" for fault in audit.class_faults):
         pairs = format_count(same_count, "pair")
         steps.append(Step(f"Decide whether to merge {pairs} of classes.", anchor="class-faults"))

@@ -1,4 +1,4 @@
-"""`report.html`: one page that needs nothing else."""
+"""Renders `report.html`, a self-contained page."""
 
 import base64
 import re
@@ -21,8 +21,8 @@ from coteach.storage import schema
 from coteach.storage.findings import Findings
 from coteach.storage.record import Record
 
-THUMBNAIL = 160
-TOP_SUSPECTS, OTHER_EXAMPLES, TOP_CLASSES, TOP_PAIRS, TOP_SKIPPED = 48, 12, 20, 12, 100
+THUMBNAIL_SIDE = 160
+MAX_SUSPECTS, MAX_EXAMPLES, MAX_CLASSES, MAX_PAIRS, MAX_SKIPPED = 48, 12, 20, 12, 100
 WORST_CLASS_COUNT = 3
 
 # Users' text is escaped, so it cannot match. Reports of earlier releases have this `</h1>` too.
@@ -54,12 +54,12 @@ def render_report(
         least_accurate=classes.select_least_accurate(class_rows, WORST_CLASS_COUNT),
         steps=overview.list_next_steps(directory, record, audit),
         class_rows=class_rows,
-        top_classes=TOP_CLASSES,
+        top_classes=MAX_CLASSES,
         min_ranked_count=classes.MIN_RANKED_COUNT,
-        class_faults=summary.format_class_faults(record, TOP_PAIRS),
+        class_faults=summary.format_class_faults(record, MAX_PAIRS),
         pairs=[
             (record.classes[a], record.classes[b], n)
-            for a, b, n in findings.count_confusions()[:TOP_PAIRS]
+            for a, b, n in findings.count_confusions()[:MAX_PAIRS]
         ],
         sentences=[*summary.format_headline(record), *summary.format_notes(record)],
         galleries=_build_galleries(findings, record.preprocessing.to_preprocessing().value_ranges),
@@ -67,14 +67,15 @@ def render_report(
         by_k=charts.build_line_chart({"": by_k}, ".0%", log_x=True, marker=record.k_star),
         loss=charts.build_line_chart(_extract_curves(history, "loss"), ".2f"),
         by_epoch=charts.build_line_chart(_extract_curves(history, "validation_accuracy"), ".1%"),
-        skipped=skipped[:TOP_SKIPPED],
+        skipped=skipped[:MAX_SKIPPED],
         size=(charts.WIDTH, charts.HEIGHT),
     )
 
 
 def write_spot_check(directory: Path, check: SpotCheck | None, notice: str | None) -> None:
-    """Put `check` in the run's report, or remove it for None; `notice` says that it is unfinished.
-    The rest is not rendered again, because the images of its thumbnails may have moved."""
+    """Insert `check` into the run's report, or remove its section if it is None. `notice` is shown
+    for an unfinished check. The rest is not rendered again, because the source images of its
+    thumbnails may have moved."""
     if not (path := directory / schema.REPORT).is_file():
         return
     template = templates.get_template("spot_check.html")
@@ -91,7 +92,7 @@ def _build_galleries(
     def build_card(row: int) -> dict[str, Any]:
         try:
             thumbnail = base64.b64encode(
-                make_thumbnail(findings.get_source(row), THUMBNAIL, value_ranges)
+                make_thumbnail(findings.get_source(row), THUMBNAIL_SIDE, value_ranges)
             ).decode()
         except UnreadableImageError:
             thumbnail = ""
@@ -106,14 +107,16 @@ def _build_galleries(
             },
         }
 
-    chosen = {name: rows[:OTHER_EXAMPLES] for name, rows in findings.group_by_finding().items()}
-    chosen["suspects"] = np.flatnonzero(findings["suspect"] & ~findings["outlier"])[:TOP_SUSPECTS]
-    return {name: list(map_ordered(build_card, rows)) for name, rows in chosen.items()}
+    gallery_rows = {name: rows[:MAX_EXAMPLES] for name, rows in findings.group_by_finding().items()}
+    gallery_rows["suspects"] = np.flatnonzero(findings["suspect"] & ~findings["outlier"])[
+        :MAX_SUSPECTS
+    ]
+    return {name: list(map_ordered(build_card, rows)) for name, rows in gallery_rows.items()}
 
 
-def _extract_curves(history: Sequence[dict[str, Any]], measure: str) -> charts.Series:
+def _extract_curves(history: Sequence[dict[str, Any]], metric: str) -> charts.Series:
     curves = defaultdict(list)
-    for number, line in enumerate(history, 1):
-        if measure in line:
-            curves[line["phase"]].append((number, line[measure]))
+    for epoch, entry in enumerate(history, 1):
+        if metric in entry:
+            curves[entry["phase"]].append((epoch, entry[metric]))
     return curves

@@ -1,4 +1,4 @@
-"""A run in a few plain sentences."""
+"""Formats a run's record as sentences, for the terminal and the report."""
 
 import math
 from pathlib import Path
@@ -11,13 +11,13 @@ from coteach.shell import join_command
 from coteach.storage import schema
 from coteach.storage.record import AuditSummary, Metrics, Record
 
-# Under this accuracy on the labels that it believes, the audit flags many right ones.
+# Below this accuracy on the labels estimated to be clean, the audit has many false positives.
 MIN_TRUSTED_ACCURACY = 0.75
 MIN_RELIABILITY, SUMMARY_FAULT_COUNT = 0.5, 3
 
-REMEDIES = "more images, --quality best or another --backbone"
-_LEAK = "has a copy, or a member of its group, in training"
-UNDERSTATED = "Wrong labels count as misses, so true accuracy is usually higher."
+WEAK_AUDIT_ADVICE = "more images, --quality best or another --backbone"
+_LEAK_CAUSE = "has a copy, or a member of its group, in training"
+NOISY_ACCURACY_CAVEAT = "Wrong labels count as misses, so true accuracy is usually higher."
 
 
 def shorten_path(path: Path) -> Path:
@@ -34,7 +34,7 @@ def format_count(count: int, noun: str) -> str:
 
 
 def format_headline(record: Record) -> list[str]:
-    """How far the audit can be trusted, what it found, and how good the model is."""
+    """Return sentences on the audit's reliability, its findings, and the model's accuracy."""
     return [
         *(_format_audit(record.audit) if record.audit else []),
         *(_format_splits(record.audit) if record.audit else []),
@@ -69,15 +69,15 @@ def _format_audit(audit: AuditSummary) -> list[str]:
         return [
             agreement,
             "No label could be judged: the backbone cannot tell these classes apart, or there are "
-            f"too few images. Try {REMEDIES}.",
+            f"too few images. Try {WEAK_AUDIT_ADVICE}.",
         ]
     if is_audit_weak(audit):
         trust = (
             "That is too weak to trust: many suspects will be right labels, and the estimate is "
-            f"rough. Try {REMEDIES}."
+            f"rough. Try {WEAK_AUDIT_ADVICE}."
         )
     else:
-        trust = UNDERSTATED
+        trust = NOISY_ACCURACY_CAVEAT
     return [agreement, trust, found]
 
 
@@ -120,7 +120,7 @@ def _format_balanced_accuracy(metrics: Metrics) -> list[str]:
 
 
 def format_annotators(record: Record, limit: int) -> list[str]:
-    """The least accurate first."""
+    """Return a line for each of the `limit` least accurate annotators."""
     annotators = record.audit.annotators if record.audit and record.audit.informed else []
     lines = [
         f"Annotator {a.name!r}: {Interval(a.accuracy, *a.interval)} "
@@ -141,7 +141,7 @@ def format_noise_interval(audit: AuditSummary) -> str:
 
 
 def count_findings(audit: AuditSummary) -> dict[str, int]:
-    """Rows over every split, by the names of `Findings.group_by_finding`."""
+    """Return row counts over all splits, with the keys of `Findings.group_by_finding`."""
     counts = _count_training_findings(audit) | audit.finding_counts
     return counts | {"leaks": audit.leaked_images} if audit.reference_run else counts
 
@@ -183,7 +183,7 @@ def _format_findings(audit: AuditSummary) -> list[str]:
 
 
 def format_class_faults(record: Record, limit: int) -> list[str]:
-    """The largest faults of whole classes, each with its fix."""
+    """Return the `limit` largest class-level faults, each with a suggested fix."""
     if not (audit := record.audit) or not audit.informed:
         return []
     lines = [
@@ -217,18 +217,18 @@ def _format_accuracy(metrics: Metrics) -> list[str]:
         return [f"Accuracy on the {split} split: {accuracy:.1%}."]
     if leaks.other_accuracy is None:
         return [
-            f"Every {split} image {_LEAK}, so its accuracy ({accuracy:.1%}) "
+            f"Every {split} image {_LEAK_CAUSE}, so its accuracy ({accuracy:.1%}) "
             "says nothing about new images."
         ]
     return [
         f"Accuracy on the {split} split: {leaks.other_accuracy:.1%}, "
         f"on {format_count(leaks.other_count, 'image')} without leaks.",
-        f"With the {format_count(leaks.count, 'leak')} it is {accuracy:.1%}; each {_LEAK}.",
+        f"With the {format_count(leaks.count, 'leak')} it is {accuracy:.1%}; each {_LEAK_CAUSE}.",
     ]
 
 
 def format_notes(record: Record) -> list[str]:
-    """Whatever else the data held."""
+    """Return sentences on skipped images, other findings, the features and applied decisions."""
     data, audit = record.data, record.audit
     counts = [(data.skipped, f"Skipped, with reasons in {schema.SKIPPED}")]
     if audit:

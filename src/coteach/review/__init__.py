@@ -1,1 +1,1 @@
-"""The local page on which a person confirms or fixes labels."""
+"""The local web page on which a user confirms or corrects labels."""

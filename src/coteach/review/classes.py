@@ -1,4 +1,4 @@
-"""Whole classes: their counts, the audit's findings on them, and renaming or merging them."""
+"""Counts and audit findings by class, and the choices that rename, merge or relabel a class."""
 
 from typing import Any
 
@@ -24,12 +24,12 @@ def describe_classes(session: Session) -> dict[str, Any]:
             {"name": labels.names[c], "images": int(sizes[c]), "suspects": int(suspect_counts[c])}
             for c in labels.list_classes()
         ],
-        "faults": _list_open_faults(session),
+        "faults": _list_unresolved_faults(session),
     }
 
 
 def build_rename_choice(session: Session, name: str, new_name: str) -> Choice:
-    """A `new_name` that is another class's merges the two."""
+    """Return the choice that renames class `name`, or merges it if `new_name` exists."""
     labels, new_name = session.labels, " ".join(new_name.split())
     names = [labels.names[c] for c in labels.list_classes()]
     if name not in names:
@@ -41,7 +41,7 @@ def build_rename_choice(session: Session, name: str, new_name: str) -> Choice:
         raise CoteachError(f"the class is already called {name!r}")
     if new_name not in names and ClassMatcher(session.store.renames).find_class(new_name):
         raise CoteachError(f"{new_name!r} has been renamed; withdraw that in the history first")
-    # The rename follows this image into later runs, so it is the one least likely to be deleted.
+    # The rename is keyed by an image's digest, and a typical image is the least likely deleted.
     label = labels.find_class(name)
     rows = [*session.ranking.find_examples(label, []), *labels.find_members(label)[:1]]
     image = session.findings.get_cell("image", rows[0] if rows else 0)
@@ -49,7 +49,7 @@ def build_rename_choice(session: Session, name: str, new_name: str) -> Choice:
 
 
 def build_block_choices(session: Session, label: str, other: str) -> list[Choice]:
-    """Give `other` to every undecided suspect of `label` that looks like it."""
+    """Return choices that relabel each undecided suspect of `label` predicted as `other`."""
     rows = _find_block(session, label, other)
     images = session.findings.table["image"].take(rows).to_pylist()
     return [Choice(image, "label", other, version="") for image in images]
@@ -66,7 +66,7 @@ def _find_block(session: Session, label: str, other: str) -> np.ndarray:
     )
 
 
-def _list_open_faults(session: Session) -> list[dict[str, Any]]:
+def _list_unresolved_faults(session: Session) -> list[dict[str, Any]]:
     audit, labels, faults = session.record.audit, session.labels, []
     for fault in audit.class_faults if audit and audit.informed else ():
         first, second = labels.find_class(fault.label), labels.find_class(fault.other)
@@ -74,7 +74,7 @@ def _list_open_faults(session: Session) -> list[dict[str, Any]]:
         if fault.kind == "same":
             count = fault.count
             rows = [row for c in (first, second) for row in session.ranking.find_examples(c, [])]
-        else:  # The sample spans the block, from its likeliest mistake to its least likely.
+        else:  # Sample the block evenly, from the highest p_wrong to the lowest.
             block = _find_block(session, label, other)
             count, indices = len(block), np.linspace(0, len(block) - 1, FAULT_SAMPLE_SIZE)
             rows = block[np.unique(indices.astype(int))].tolist() if count else []

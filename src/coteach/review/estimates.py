@@ -1,4 +1,4 @@
-"""How many wrong labels are left, and whether looking for them is still worth it."""
+"""Estimates the number of remaining wrong labels, and the yield of further review."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +10,13 @@ from coteach.auditing.calibration import apply_verdicts, find_shift
 from coteach.auditing.spot_check import Z_95, Interval, compute_wilson_interval
 from coteach.storage.record import AuditSummary
 
-MIN_WORTHWHILE_YIELD, YIELD_WINDOW = 0.1, 10  # the share of the next images that are wrong
+# The yield is the mean p_wrong of the next YIELD_WINDOW images.
+MIN_WORTHWHILE_YIELD, YIELD_WINDOW = 0.1, 10
 
 
 @dataclass(frozen=True)
 class EstimateInputs:
-    """A snapshot, by row, so that the estimate can be computed off the event loop."""
+    """A snapshot of per-row arrays, so that the estimate can be computed off the event loop."""
 
     audit: AuditSummary
     prior_log_odds: np.ndarray
@@ -29,29 +30,35 @@ class EstimateInputs:
 
 
 def estimate_noise(inputs: EstimateInputs) -> dict[str, Any]:
-    """Of the labels in the filter, as they now stand. With no filter and no decision, the rate
-    and its interval are those of the audit."""
-    is_open = np.isnan(inputs.verdicts) & (inputs.labels >= 0)
-    open_counts = _estimate_open_counts(inputs)
-    p_wrong, is_counted_open = np.zeros(len(is_open)), is_open & inputs.is_counted
+    """Estimate the noise of the current labels in the filter. With no filter and no decision, the
+    rate and its interval equal the audit's."""
+    is_pending = np.isnan(inputs.verdicts) & (inputs.labels >= 0)
+    pending_counts = _estimate_pending_counts(inputs)
+    p_wrong, is_counted_pending = np.zeros(len(is_pending)), is_pending & inputs.is_counted
     shift = 0.0
-    if is_counted_open.any():
-        shift = find_shift(inputs.log_odds[is_counted_open], open_counts[0] / is_counted_open.sum())
-    p_wrong[is_open] = special.expit(inputs.log_odds[is_open] + shift)
+    if is_counted_pending.any():
+        shift = find_shift(
+            inputs.log_odds[is_counted_pending], pending_counts[0] / is_counted_pending.sum()
+        )
+    p_wrong[is_pending] = special.expit(inputs.log_odds[is_pending] + shift)
     in_scope = inputs.is_counted & inputs.is_in_filter
     if in_scope.sum() < inputs.is_counted.sum():
-        # The filter's share of the doubt about the total, and the variance of its own rows.
-        part = p_wrong[in_scope]
-        count, deviation = part.sum(), Z_95 * np.sqrt(part @ (1 - part))
-        margins = np.hypot(count * (open_counts[1:] / max(open_counts[0], 1e-9) - 1), deviation)
-        open_counts = np.clip(count + np.r_[0, -margins[0], margins[1]], 0, is_open[in_scope].sum())
-    upcoming = p_wrong[is_open & inputs.is_in_filter & ~inputs.is_trusted]
+        # Combine the total's relative uncertainty with the Bernoulli variance of the filtered rows.
+        scoped = p_wrong[in_scope]
+        count, deviation = scoped.sum(), Z_95 * np.sqrt(scoped @ (1 - scoped))
+        margins = np.hypot(
+            count * (pending_counts[1:] / max(pending_counts[0], 1e-9) - 1), deviation
+        )
+        pending_counts = np.clip(
+            count + np.r_[0, -margins[0], margins[1]], 0, is_pending[in_scope].sum()
+        )
+    upcoming = p_wrong[is_pending & inputs.is_in_filter & ~inputs.is_trusted]
     if len(upcoming) > YIELD_WINDOW:
         upcoming = np.partition(upcoming, -YIELD_WINDOW)[-YIELD_WINDOW:]
     expected_yield = float(upcoming.mean()) if len(upcoming) else 0.0
-    rate, low, high = (open_counts / max(in_scope.sum(), 1)).tolist()
+    rate, low, high = (pending_counts / max(in_scope.sum(), 1)).tolist()
     return {
-        "wrong_left": round(open_counts[0]),
+        "wrong_left": round(pending_counts[0]),
         "noise_rate": rate if in_scope.any() else None,
         "noise_interval": (low, high),
         "expected_yield": expected_yield,
@@ -59,15 +66,16 @@ def estimate_noise(inputs: EstimateInputs) -> dict[str, Any]:
     }
 
 
-def _estimate_open_counts(inputs: EstimateInputs) -> np.ndarray:
-    """How many counted labels are wrong and undecided: the estimate, and its low and high."""
+def _estimate_pending_counts(inputs: EstimateInputs) -> np.ndarray:
+    """Return the number of counted labels that are wrong and undecided, as (estimate, low,
+    high)."""
     rows, audit = inputs.is_counted, inputs.audit
     log_odds, verdicts, count = inputs.prior_log_odds[rows], inputs.verdicts[rows], int(rows.sum())
     bounds = audit.noise_interval or compute_wilson_interval(audit.noise_rate * count, count)[1:]
     interval = Interval(audit.noise_rate, *bounds)
     if inputs.is_merged:
-        settled_rate = audit.noise_rate - float(special.expit(log_odds).mean(dtype=float))
-        interval = Interval(*(max(value - settled_rate, 0) for value in interval))
+        resolved_rate = audit.noise_rate - float(special.expit(log_odds).mean(dtype=float))
+        interval = Interval(*(max(value - resolved_rate, 0) for value in interval))
     if not np.isnan(verdicts).all():
         verdicts = np.where(np.isnan(verdicts) & inputs.is_trusted[rows], 0, verdicts)
         interval = apply_verdicts(log_odds, interval, verdicts, inputs.labels[rows])[1]

@@ -1,4 +1,4 @@
-"""Who may use the server: its own page, under the secret token that starts every path."""
+"""Access control: a request must be same-origin, and its path must start with a secret token."""
 
 import secrets
 from typing import Any
@@ -15,15 +15,17 @@ _HEADERS = [
     (b"referrer-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
 ]
-_REFUSAL = "Open the address that coteach review has printed; it is new on each start."
+_FORBIDDEN_MESSAGE = "Open the address that coteach review has printed; it is new on each start."
 
 
 class RequestGuard:
-    """The token is not a cookie, because a browser sends those to every port of a host.
+    """ASGI middleware that rejects unauthorised requests and adds security headers.
+
+    The token is not a cookie, because a browser sends cookies to every port of a host.
 
     Attributes:
-        launch_token: Redirects to the page once. The browser's command line, which other accounts
-            can read, holds this one only.
+        launch_token: Redirects to the page once. Only this token appears in the browser's command
+            line, which other accounts can read.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -44,24 +46,24 @@ class RequestGuard:
 
     def _select_target(self, scope: Scope) -> ASGIApp:
         token, _, rest = scope["path"][1:].partition("/")
-        if scope["type"] == "http" and _is_same_origin(scope, is_opening=not rest):
+        if scope["type"] == "http" and _is_same_origin(scope, is_page_request=not rest):
             if secrets.compare_digest(token.encode(), self.token.encode()):
                 return self._app
             is_launch = secrets.compare_digest(token.encode(), self.launch_token.encode())
             if is_launch and not self._is_launched:
                 self._is_launched = True
                 return RedirectResponse(f"/{self.token}/")
-        return PlainTextResponse(_REFUSAL, 403)
+        return PlainTextResponse(_FORBIDDEN_MESSAGE, 403)
 
 
-def _is_same_origin(scope: Scope, is_opening: bool) -> bool:
-    """The host check stops DNS rebinding. The others stop another site's forms and scripts, which
-    cannot send JSON here without a preflight that we never answer."""
+def _is_same_origin(scope: Scope, is_page_request: bool) -> bool:
+    """The Host check prevents DNS rebinding. The other checks reject cross-site forms and scripts,
+    which cannot send JSON without a CORS preflight, and no preflight succeeds."""
     headers = Headers(scope=scope)
-    host, is_reading = headers.get("host", ""), scope["method"] in {"GET", "HEAD"}
+    host, is_safe_method = headers.get("host", ""), scope["method"] in {"GET", "HEAD"}
     return (
         host.rpartition(":")[0] in {"127.0.0.1", "localhost"}
         and headers.get("origin", f"http://{host}") == f"http://{host}"
-        and (is_opening or headers.get("sec-fetch-site", "none") in {"same-origin", "none"})
-        and (is_reading or headers.get("content-type") == "application/json")
+        and (is_page_request or headers.get("sec-fetch-site", "none") in {"same-origin", "none"})
+        and (is_safe_method or headers.get("content-type") == "application/json")
     )

@@ -1,4 +1,4 @@
-"""A run's images for the browser, from where the data is now."""
+"""Renders a run's images for the browser, and locates data that has moved."""
 
 import contextlib
 import io
@@ -25,7 +25,7 @@ class ImageLocator:
             self._moves = dict(json.loads(self._path.read_bytes()))
 
     def locate_path(self, path: str) -> str:
-        """`path` itself if it still exists."""
+        """Return `path` if it exists, and otherwise its location after any recorded move."""
         for old, new in reversed(self._moves.items()):
             if Path(path).is_relative_to(old) and not (
                 os.path.isdir(path) or filesystem.is_file(path)
@@ -34,7 +34,7 @@ class ImageLocator:
         return path
 
     def render_image(self, source: Source, size: str) -> tuple[bytes, str]:
-        """The content and its media type. `full` is lossless, and has every pixel."""
+        """Return the content and its media type. Size `full` is lossless, at full resolution."""
         source = source._replace(path=self.locate_path(source.path))
         try:
             if size != "full" or source.box:
@@ -47,8 +47,8 @@ class ImageLocator:
         return buffer.getvalue(), "image/png"
 
     def relocate_data(self, directory: str, source: Source, digest: bytes | None) -> None:
-        """Find `source` under `directory`, and look for the other images likewise. A `digest`
-        guards against another data set that has the same names."""
+        """Find `source` under `directory`, and record the move for all other images. The file must
+        match `digest`, which rejects another data set with the same file names."""
         root, parts = expand_path(directory).absolute(), Path(source.path).parts
         root = root.parent if root.is_file() else root
         if not root.is_dir():

@@ -1,4 +1,4 @@
-"""Each row's label as the decisions so far have left it."""
+"""The current label of each row, after all decisions."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class CurrentLabels:
         final_classes: By class, the class that it has been merged into or renamed to.
         given: By row, the audited label after any rename.
         decided: By row, oldest first, the class that was decided, or DROPPED.
-        is_decided: By row.
+        is_decided: By row, whether it has a decision.
     """
 
     def __init__(self, findings: Findings, store: DecisionStore) -> None:
@@ -31,8 +31,8 @@ class CurrentLabels:
         self.is_decided = np.zeros(len(findings), bool)
 
     def refresh(self) -> bool:
-        """Whether anything has changed. The attributes are replaced and never modified, so that
-        another thread may go on using the old ones."""
+        """Apply new decisions, and return whether there were any. The attributes are replaced and
+        never mutated, so that another thread can keep reading the old values."""
         self.store.refresh()
         if self._revision == self.store.revision:
             return False
@@ -53,7 +53,7 @@ class CurrentLabels:
         return True
 
     def find_class(self, name: str) -> int:
-        """The index of the class that `name` has become, which is added if it is new."""
+        """Return the index of class `name` after any rename, adding the class if it is new."""
         if name not in self._indices and name not in self._renames.values():
             name = self._matcher.find_class(name) or name
         name = self._renames.get(name, name)
@@ -63,7 +63,7 @@ class CurrentLabels:
         return self._indices[name]
 
     def rename_classes(self, classes: np.ndarray) -> np.ndarray:
-        """From the run's classes to the present ones."""
+        """Map the run's class indices to the current ones."""
         return np.asarray(np.r_[self.final_classes, NO_LABEL].astype(np.int32)[classes])
 
     def get_name(self, label: int) -> str | None:
@@ -78,9 +78,9 @@ class CurrentLabels:
         return labels
 
     def find_members(self, label: int) -> np.ndarray:
-        """The rows that have this label, or had it before their decision."""
+        """Return the rows that have `label`, or had it before their decision."""
         return np.flatnonzero((self.compute_labels() == label) | (self.given == label))
 
     def list_classes(self) -> list[int]:
-        """Those that an image may be given."""
+        """Return the classes that can be assigned to an image."""
         return sorted({*self.final_classes.tolist(), *self.decided.values()} - {DROPPED})

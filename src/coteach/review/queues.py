@@ -1,4 +1,4 @@
-"""Which images wait in each queue, and in what order."""
+"""Selects and orders the rows of each review queue."""
 
 import functools
 from typing import Annotated, NamedTuple
@@ -13,7 +13,7 @@ from coteach.review.ranking import Ranking
 from coteach.storage.findings import Findings
 from coteach.storage.record import AuditSummary
 
-MIN_QUEUE_P_WRONG = 0.2  # The suspects' queue goes on past those flagged, down to this p_wrong.
+MIN_QUEUE_P_WRONG = 0.2  # The suspects queue includes unflagged rows down to this p_wrong.
 MAX_ITEMS = 100
 RANKED_QUEUES = ("suspects", "all")
 SET_QUEUES = ("conflicts", "leaks")
@@ -29,9 +29,9 @@ class Query(Struct, frozen=True):
 
 
 class Selection(NamedTuple):
-    rows: list[int]  # the next ones; in a queue of sets, one row of each
+    rows: list[int]  # the next rows; in a queue of sets, one row per set
     total: int
-    left: int  # including the skipped ones
+    left: int  # pending, including skipped rows
     skipped: int
 
 
@@ -39,10 +39,10 @@ class Queues:
     def __init__(self, findings: Findings, labels: CurrentLabels, ranking: Ranking) -> None:
         self.findings, self.labels, self.ranking = findings, labels, ranking
         self._groups = findings.group_by_finding()
-        self._is_open = ~findings["reviewed"] & (findings["label"] >= 0)
+        self._is_reviewable = ~findings["reviewed"] & (findings["label"] >= 0)
 
     def count_images(self, audit: AuditSummary | None) -> dict[str, int]:
-        """For each queue that the audit has filled, as the report counts them."""
+        """Return the size of each queue that the audit has filled, as the report counts it."""
         reported = count_findings(audit) if audit and audit.finding_counts else {}
         counts = {n: reported.get(n, len(rows)) for n, rows in self._groups.items() if len(rows)}
         return {"suspects": int(self.findings["suspect"].sum())} | counts
@@ -57,19 +57,19 @@ class Queues:
 
     def select_rows(self, query: Query) -> Selection:
         if query.queue in BROWSING_QUEUES:
-            rows = self._list_class(query)
-            return _take_first(rows, np.ones(len(rows), bool), query)
+            rows = self._list_class_rows(query)
+            return _select_pending(rows, np.ones(len(rows), bool), query)
         mask, is_decided = self.build_filter_mask(query), self.labels.is_decided
         if query.queue in RANKED_QUEUES:
-            return self._select_ranked(query, mask & self._is_open)
+            return self._select_ranked(query, mask & self._is_reviewable)
         rows = self._groups[query.queue]
         if query.queue in SET_QUEUES:
             return self._select_sets(query, rows, mask)
         rows = rows[mask[rows] & ~self.findings["reviewed"][rows]]
-        return _take_first(rows, ~is_decided[rows], query)
+        return _select_pending(rows, ~is_decided[rows], query)
 
     def find_duplicates(self, row: int) -> list[int]:
-        """The row's set, itself included."""
+        """Return the rows of the duplicate set of `row`, including `row`."""
         set_id, (rows, set_ids) = self.findings["duplicates"][row], self._rows_by_set
         start, end = np.searchsorted(set_ids, [set_id, set_id + 1])
         return rows[start:end].tolist() or [row]
@@ -80,7 +80,7 @@ class Queues:
         rows = self.findings.select_rows(set_ids >= 0, set_ids)
         return rows, set_ids[rows]
 
-    def _list_class(self, query: Query) -> np.ndarray:
+    def _list_class_rows(self, query: Query) -> np.ndarray:
         labels = self.labels
         label = labels.find_class(query.label) if query.label else labels.list_classes()[0]
         rows = self.ranking.sort_by_typicality(label, labels.find_members(label))
@@ -103,8 +103,9 @@ class Queues:
         return Selection(rows.tolist(), total, left, skipped_count)
 
     def _select_sets(self, query: Query, rows: np.ndarray, mask: np.ndarray) -> Selection:
-        """A conflict waits while labels differ and one is undecided, and a leak while one of its
-        training images is. A leak through a group or a reference run is a set of one."""
+        """A conflict is pending while its labels differ and one is undecided. A leak is pending
+        while one of its training images is undecided. A leak through a group or a reference run is
+        a set of one row."""
         findings, labels = self.findings, self.labels.compute_labels()[rows]
         set_ids = np.where(
             findings["duplicates"][rows] >= 0, findings["duplicates"][rows], -1 - rows
@@ -114,21 +115,23 @@ class Queues:
         def find_any(flags: np.ndarray) -> np.ndarray:
             return np.asarray(np.bincount(sets, flags, len(first)) > 0)
 
-        is_open = ~self.labels.is_decided[rows] & ~findings["reviewed"][rows]
+        is_undecided = ~self.labels.is_decided[rows] & ~findings["reviewed"][rows]
         if query.queue == "leaks":
             is_training = findings.is_training[rows]
-            is_pending = find_any(is_open & (is_training | ~find_any(is_training)[sets]))
+            is_pending = find_any(is_undecided & (is_training | ~find_any(is_training)[sets]))
             is_pending &= find_any(labels != DROPPED)
         else:
             largest = np.full(len(first), -1)
             np.maximum.at(largest, sets, labels)
-            is_pending = find_any(is_open) & find_any((labels >= 0) & (labels != largest[sets]))
+            is_pending = find_any(is_undecided) & find_any(
+                (labels >= 0) & (labels != largest[sets])
+            )
         order = np.argsort(rows[first])
         order = order[find_any(mask[rows])[order]]
-        return _take_first(rows[first][order], is_pending[order], query)
+        return _select_pending(rows[first][order], is_pending[order], query)
 
 
-def _take_first(rows: np.ndarray, is_pending: np.ndarray, query: Query) -> Selection:
+def _select_pending(rows: np.ndarray, is_pending: np.ndarray, query: Query) -> Selection:
     pending = rows[is_pending]
     available = pending[~np.isin(pending, query.skipped)]
     skipped_count = len(pending) - len(available)

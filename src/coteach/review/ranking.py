@@ -1,4 +1,4 @@
-"""How suspect and how typical each image is, given the decisions so far."""
+"""Ranks images by p_wrong and by typicality, given the decisions so far."""
 
 import numpy as np
 from scipy import special
@@ -23,32 +23,32 @@ class Ranking:
         if self._given is not labels.given:  # Classes have been renamed or merged.
             self._given, self._typical_rows = labels.given, {}
             self.suggested = labels.rename_classes(findings["suggested"])
-            is_settled = findings["suspect"] & (self.suggested == labels.given)
-            self.is_suspect = findings["suspect"] & ~is_settled
-            p_wrong = np.where(is_settled, 0, findings["p_wrong"])
+            is_resolved = findings["suspect"] & (self.suggested == labels.given)
+            self.is_suspect = findings["suspect"] & ~is_resolved
+            p_wrong = np.where(is_resolved, 0, findings["p_wrong"])
             self.reranker = Reranker(p_wrong, labels.given, self.embeddings)
-        # The audit has already learnt from the decisions that it was given.
-        is_known = findings["reviewed"]
-        self.reranker.update({row: c for row, c in labels.decided.items() if not is_known[row]})
+        # The audit's p_wrong already includes the decisions made before it.
+        is_reviewed = findings["reviewed"]
+        self.reranker.update({row: c for row, c in labels.decided.items() if not is_reviewed[row]})
 
     def get_p_wrong(self, row: int) -> float | None:
-        is_open = self.labels.given[row] >= 0 and not self.labels.is_decided[row]
-        return float(special.expit(self.reranker.log_odds[row])) if is_open else None
+        is_pending = self.labels.given[row] >= 0 and not self.labels.is_decided[row]
+        return float(special.expit(self.reranker.log_odds[row])) if is_pending else None
 
-    def get_suggestion(self, row: int, is_doubted: bool) -> int:
-        """A class other than the row's label, or NO_LABEL. If `is_doubted`, the likeliest other
-        class even where the audit has kept the label."""
+    def get_suggestion(self, row: int, use_runner_up: bool) -> int:
+        """Return a class other than the row's label, or NO_LABEL. With `use_runner_up`, fall back
+        to the most probable other class where the audit agrees with the label."""
         findings, label = self.findings, self.labels.get_label(row)
         options = [self.suggested[row], self.reranker.suggested[row]]
-        if is_doubted and not findings["outlier"][row]:
+        if use_runner_up and not findings["outlier"][row]:
             classes = np.array(findings.get_cell("target_classes", row) or [], int)
             order = np.argsort(findings.get_cell("target_probabilities", row) or [])[::-1]
             options += self.labels.rename_classes(classes[order]).tolist()
         return next((int(c) for c in options if c not in (label, NO_LABEL)), NO_LABEL)
 
     def find_consensus(self, rows: list[int]) -> int:
-        """The likeliest class of a set of duplicates. A person's decision outweighs the audit."""
-        weights = np.zeros(len(self.labels.names) + 1)  # The last is for NO_LABEL.
+        """Return the most probable class of a duplicate set. A decision outweighs the audit."""
+        weights = np.zeros(len(self.labels.names) + 1)  # The last entry is for NO_LABEL.
         for row in rows:
             label, p_wrong = max(self.labels.get_label(row), NO_LABEL), self.get_p_wrong(row)
             is_reviewed = p_wrong is None or self.findings["reviewed"][row]
@@ -57,17 +57,17 @@ class Ranking:
         return int(weights[:-1].argmax()) if weights[:-1].any() else NO_LABEL
 
     def sort_by_typicality(self, label: int, rows: np.ndarray) -> np.ndarray:
-        """Nearest first to the centre of the class's unsuspected images. Older runs have no
-        embeddings, so they go by the outlier score."""
+        """Sort `rows` by decreasing similarity to the centroid of the class's non-suspect images,
+        or by outlier score if the run has no embeddings."""
         if self.embeddings is None:
             return rows[np.argsort(self.findings["outlier_score"][rows], kind="stable")]
         is_member = self.labels.given == label
         is_core = is_member & ~self.is_suspect
-        centre = self.embeddings[is_core if is_core.any() else is_member].sum(0, dtype=np.float32)
-        return rows[np.argsort(-(self.embeddings[rows] @ centre), kind="stable")]
+        centroid = self.embeddings[is_core if is_core.any() else is_member].sum(0, dtype=np.float32)
+        return rows[np.argsort(-(self.embeddings[rows] @ centroid), kind="stable")]
 
     def find_examples(self, label: int, excluded_rows: list[int]) -> list[int]:
-        """The most typical images whose label is not in doubt, without near-duplicates."""
+        """Return the most typical non-suspect rows of `label`, without near-duplicates."""
         if label < 0:
             return []
         findings, sets = self.findings, self.findings["duplicates"]

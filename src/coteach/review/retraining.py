@@ -1,4 +1,4 @@
-"""The run's own command again, as a subprocess, and what its result has changed."""
+"""Repeats a run's command in a subprocess, and compares the new run with the old one."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ from coteach.storage.record import Record
 
 
 class Retraining:
-    """It writes a new run beside the old one, which stays as it is."""
+    """A subprocess that writes a new run beside the old one, which it leaves unchanged."""
 
     def __init__(self, directory: Path, record: Record, locate_path: Callable[[str], str]) -> None:
         if reason := find_obstacle(record):
@@ -38,7 +38,7 @@ class Retraining:
         self._reader.start()
 
     def get_status(self) -> dict[str, Any]:
-        """`state` is running, failed or finished."""
+        """Return the progress, in which `state` is running, failed or finished."""
         state = "running" if self._reader.is_alive() else "failed"
         epoch_count = _count_epochs(self.directory)
         return {
@@ -60,37 +60,38 @@ class Retraining:
 
 
 def find_obstacle(record: Record) -> str | None:
+    """Return the reason why the run cannot be retrained, or None."""
     if record.model or (record.audit and record.audit.features):
         return None
     return "this audit used your own arrays, so repeat its command yourself"
 
 
 def compare_records(old: Record, new: Record) -> list[tuple[str, str, str]]:
-    """(what, before, after)."""
-    before, after = _list_figures(old), _list_figures(new)
+    """Return (name, old value, new value) for each metric that both records have."""
+    before, after = _format_metrics(old), _format_metrics(new)
     return [(name, before[name], after[name]) for name in before if name in after]
 
 
-def _list_figures(record: Record) -> dict[str, str]:
-    figures = {
+def _format_metrics(record: Record) -> dict[str, str]:
+    values = {
         "Decisions applied": f"{record.data.decisions:,}",
         "Training images": f"{record.data.images['train']:,}",
         "Classes": f"{len(record.classes):,}",
     }
     if (audit := record.audit) and audit.informed:
-        figures["Labels that look wrong"] = f"{audit.noise_rate:.1%}"
-        figures["Suspects in training"] = f"{audit.suspects:,}"
-        figures["Held-out predictions that match the labels"] = f"{audit.held_out_accuracy:.1%}"
+        values["Labels that look wrong"] = f"{audit.noise_rate:.1%}"
+        values["Suspects in training"] = f"{audit.suspects:,}"
+        values["Held-out predictions that match the labels"] = f"{audit.held_out_accuracy:.1%}"
     if (metrics := record.metrics) and (split := metrics.scored_split) and metrics.score:
-        figures[f"Accuracy on the {split} split"] = f"{metrics.score.accuracy:.1%}"
-    return figures
+        values[f"Accuracy on the {split} split"] = f"{metrics.score.accuracy:.1%}"
+    return values
 
 
 def _build_arguments(
     directory: Path, record: Record, locate_path: Callable[[str], str]
 ) -> list[str]:
     settings = dict(record.given_settings)
-    if "backbone" in settings:  # The resolved paths hold from any working directory.
+    if "backbone" in settings:  # Resolved paths are valid from any working directory.
         features = record.audit.features if record.audit and not record.model else None
         settings["backbone"] = features.backbone if features else record.settings["backbone"]
     if "cascade" in settings and record.cascade:
@@ -106,7 +107,7 @@ def _build_arguments(
 
 
 def _find_free_directory(directory: Path) -> Path:
-    """After `photos` comes `photos-2`, and after that `photos-3`."""
+    """Return the first unused sibling in the sequence `photos`, `photos-2`, `photos-3`."""
     stem = re.sub(r"-\d+$", "", directory.name)
     stem = stem if stem and directory.with_name(stem).is_dir() else directory.name
     numbered = (directory.with_name(f"{stem}-{number}") for number in itertools.count(2))

@@ -1,4 +1,4 @@
-"""The page's requests. The session is used from the event loop alone, so it needs no lock."""
+"""The page's HTTP API. Only the event loop uses the session, so it needs no lock."""
 
 import mimetypes
 from collections.abc import Awaitable, Callable
@@ -65,7 +65,7 @@ class Empty(Struct):
 
 
 class ReviewApi:
-    """`session` moves on to the new run when a retraining finishes."""
+    """The request handlers. `session` is replaced by the new run's when a retraining finishes."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -196,7 +196,7 @@ class ReviewApi:
             return _encode_response(None)
         status = retraining.get_status()
         if status["state"] == "finished" and self.session.directory != retraining.directory:
-            # On the event loop, so that no decision can reach the old run meanwhile.
+            # This blocks the event loop, so that no decision is saved to the old run meanwhile.
             record = read_record(retraining.directory)
             findings = Findings.read(retraining.directory, record.classes)
             session = Session(retraining.directory, findings)

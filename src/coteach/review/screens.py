@@ -1,4 +1,4 @@
-"""What the page is told: the run's overview, and the next images of a queue."""
+"""Builds the API's responses: the run's overview, and the next images of a queue."""
 
 import contextlib
 from typing import Any
@@ -12,7 +12,7 @@ from coteach.review.retraining import find_obstacle
 from coteach.review.session import Session
 
 MAX_SET_MEMBERS = 12  # on one screen; the rest of a set follows on the next
-MAX_DETAILED_ITEMS = 4  # A longer screen is a grid, which shows no examples.
+MAX_DETAILED_ITEMS = 4  # A screen with more items is a grid, which shows no examples.
 
 
 def build_overview(session: Session) -> dict[str, Any]:
@@ -54,8 +54,8 @@ def build_screen(session: Session, query: Query) -> dict[str, Any]:
 
 
 def _build_spot_check_screen(session: Session, query: Query) -> dict[str, Any]:
-    """It has no filter and no skipping, which would bias the sample, and none of the model's
-    answers, which would bias the reviewer."""
+    """Filters and skips are ignored, because they would bias the sample. The model's predictions
+    are omitted, because they would bias the reviewer."""
     pending = session.sample.find_pending(session.sample_rows)
     rows = _drop_identical_copies(session, pending[: query.limit].tolist())
     items = [_describe_image(session, row) for row in rows]
@@ -64,8 +64,8 @@ def _build_spot_check_screen(session: Session, query: Query) -> dict[str, Any]:
         item["label_examples"] = session.ranking.find_examples(label, [item["row"]])
     score = None if len(pending) else session.sample.compute_score()
     if score:
-        with contextlib.suppress(OSError):  # A read-only run can still be looked at.
-            session.sample.update_report()
+        with contextlib.suppress(OSError):  # The run directory may be read-only.
+            session.sample.write_score(score)
     selection = Selection(rows, len(session.sample_rows), len(pending), 0)
     return _describe_selection(session, selection, items) | {
         "result": score and {"accuracy": str(score.accuracy), "noise_rate": str(score.noise_rate)}
@@ -80,7 +80,7 @@ def _describe_selection(
 
 
 def _drop_identical_copies(session: Session, rows: list[int]) -> list[int]:
-    """They share a decision, so one screen must not ask twice."""
+    """Keep one row per digest, because identical files share a decision."""
     by_digest: dict[bytes, int] = {}
     for row in rows:
         by_digest.setdefault(session.store.get_digest(session.findings.get_cell("image", row)), row)
@@ -88,7 +88,7 @@ def _drop_identical_copies(session: Session, rows: list[int]) -> list[int]:
 
 
 def _describe_image(session: Session, row: int) -> dict[str, Any]:
-    """`label` is the one in force, and `given` the data's."""
+    """In the result, `label` is the current label, and `given` is the data set's."""
     findings, labels = session.findings, session.labels
     image, label = findings.get_cell("image", row), labels.get_label(row)
     return {
@@ -114,7 +114,7 @@ def _describe_item(session: Session, row: int, query: Query) -> dict[str, Any]:
     audit = session.record.audit
     item = _describe_image(session, row) | {
         "suggested": None if labels.is_decided[row] else labels.get_name(suggested),
-        # Whether a tile starts on the suggestion.
+        # Whether the suggestion is a tile's default choice.
         "is_expected_wrong": bool(is_expected_wrong) and query.queue not in BROWSING_QUEUES,
         "p_wrong": p_wrong if audit and audit.informed else None,
     }
@@ -130,7 +130,7 @@ def _describe_item(session: Session, row: int, query: Query) -> dict[str, Any]:
 
 
 def _describe_set(session: Session, row: int, queue: str) -> dict[str, Any]:
-    """Its members start with one of each label, or of each split, and then the undecided."""
+    """The members start with one per label (per split for a leak), followed by undecided ones."""
     labels, rows = session.labels, np.array(session.queues.find_duplicates(row))
     rows = rows[np.argsort(labels.is_decided[rows], kind="stable")]
     keys = session.findings.is_training[rows] if queue == "leaks" else labels.compute_labels()[rows]

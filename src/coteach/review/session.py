@@ -1,4 +1,4 @@
-"""One run under review. Its parts are built when first used, since a score needs few of them."""
+"""The state of one run under review. Its parts are lazy, since scoring needs few of them."""
 
 import functools
 import hashlib
@@ -31,7 +31,7 @@ class Session:
         self.directory, self.findings, self.sample_size = directory, findings, sample_size
         self.file = DecisionFile(directory, History.open())
         self.record, self.store = self.file.record, DecisionStore(self.file)
-        # Rows mean nothing in another run, so a page left open there must not decide here.
+        # Row indices are specific to a run, so requests from another run's page are rejected.
         modified = (directory / schema.SAMPLES).stat().st_mtime_ns
         stamp = f"{directory.resolve()} {modified}"
         self.identity = hashlib.sha256(os.fsencode(stamp)).hexdigest()[:16]
@@ -65,22 +65,22 @@ class Session:
         return self.findings.get_counted_mask(is_batch)
 
     def prepare(self) -> None:
-        """The slow part of opening. A damaged file fails here, before anything is written."""
+        """Load everything that requests need. A damaged file fails here, before any write."""
         self.file.add_newer_decisions()
         self.refresh()
-        self.file.images.build_lookups()  # Or the first save waits for them.
+        self.file.images.build_lookups()  # Otherwise the first save would build them.
         if self.is_sampling:
             self.sample.record_size(self.sample_size)
 
     def refresh(self) -> None:
-        """Take in whatever has been decided since, here or elsewhere."""
+        """Apply the decisions saved since the last call, by this or any other process."""
         if self.labels.refresh():
             self.ranking.update()
 
     def save_choices(self, choices: Sequence[Choice]) -> SaveResult:
         self.refresh()
         known = {*self.labels.names, *self.store.renames}
-        # The data's own name for a renamed class keeps a decision valid without the rename.
+        # Storing a renamed class's original name keeps a decision valid if the rename is withdrawn.
         stored_names = {
             new: old
             for old, new in self.store.renames.items()
@@ -101,7 +101,7 @@ class Session:
         return self.store.save_choices(list(map(complete_choice, choices)))
 
     def save_decisions(self, choices: Sequence[tuple[int, int | str]]) -> SaveResult:
-        """For (row, a class index or DROP or WITHDRAW) pairs, whatever was decided before."""
+        """Save (row, class index or DROP or WITHDRAW) pairs, overwriting earlier decisions."""
 
         def build_choice(row: int, choice: int | str) -> Choice:
             image = self.findings.get_cell("image", row)
@@ -115,7 +115,7 @@ class Session:
         return self.sample.compute_score()
 
     def collect_estimate_inputs(self, query: Query) -> EstimateInputs | None:
-        """None where there is no estimate to show."""
+        """Return the inputs of `estimate_noise`, or None if the run has no estimate to show."""
         audit, labels, findings = self.record.audit, self.labels, self.findings
         if self.is_sampling or not (audit and audit.informed and self.is_counted.any()):
             return None

@@ -1,4 +1,4 @@
-"""A spot check's random sample, its score, and whether it was finished."""
+"""A spot check's random sample, its score, and its completion status."""
 
 import contextlib
 import json
@@ -26,7 +26,8 @@ class SpotCheckSample:
         return {name: d for name, d in self.store.by_name.items() if d.source == SPOT_CHECK}
 
     def draw_rows(self, size: int) -> np.ndarray:
-        """The order depends on names alone, so any prefix of it is a random sample too."""
+        """Return the sample's rows. Their order depends only on image names, so every prefix is
+        also a random sample."""
         names = self.findings.table["image"].to_pylist()
         dropped = {d.image for d in self.get_decisions().values()} - set(names)
         is_eligible = np.r_[
@@ -41,7 +42,8 @@ class SpotCheckSample:
         return rows[~np.isin(rows, self.findings.find_rows(self.get_decisions()))]
 
     def compute_score(self) -> SpotCheck | None:
-        """An image that was dropped, and so is in no later run, stays in the sample as a miss."""
+        """Score the decided sample, or return None if it is empty. A dropped image, which later
+        runs do not contain, stays in the sample and counts as an error."""
         findings, names = self.findings, [*self.findings.classes, ""]
         decisions = {name: d for name, d in self.get_decisions().items() if name == d.image}
         rows = {findings.get_cell("image", row): row for row in findings.find_rows(decisions)}
@@ -64,23 +66,25 @@ class SpotCheckSample:
         )
 
     def update_report(self) -> None:
-        check = self.compute_score()
+        self.write_score(self.compute_score())
+
+    def write_score(self, check: SpotCheck | None) -> None:
         write_spot_check(self.directory, check, self.describe_interruption() if check else None)
 
     def record_size(self, size: int) -> None:
-        with contextlib.suppress(OSError):  # A read-only run can still be looked at.
+        with contextlib.suppress(OSError):  # The run directory may be read-only.
             write_file(self.directory / schema.SPOT_CHECK, json.dumps({"size": size}))
 
     def describe_interruption(self) -> str | None:
-        """None unless the last spot check that was started has images left."""
+        """Return a notice if the most recent spot check has pending images, or else None."""
         try:
             size = int(json.loads((self.directory / schema.SPOT_CHECK).read_bytes())["size"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
         rows = self.draw_rows(size)
-        if not (left := len(self.find_pending(rows))):
+        if (done_count := len(rows) - len(self.find_pending(rows))) == len(rows):
             return None
         return (
-            f"A spot check was stopped after {len(rows) - left:,} of {len(rows):,} images. "
+            f"A spot check was stopped after {done_count:,} of {len(rows):,} images. "
             f"To carry on: {format_command('review', self.directory, '--spot-check', size)}"
         )
