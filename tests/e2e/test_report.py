@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from axe_playwright_python.sync_playwright import Axe
 from msgspec.structs import replace
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from pypdf import PdfReader
 from support import COTEACH, make_blobs, save_image, write_class_directories, write_table
 from support.boxes import write_scenes
+from support.browser import find_axe_violations
 
 import coteach
 from coteach.report.page import render_report
@@ -29,9 +29,9 @@ KINDS = ["trained", "annotated", "uninformed", "batch", "unlabelled", "boxes", "
 
 
 @pytest.fixture(scope="module")
-def page():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+def page(chromium):
+    with chromium.new_page() as page:
+        yield page
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +110,7 @@ def assert_first_screen_fits(page):
 
 
 def assert_accessible(page):
-    results = Axe().run(page)
-    assert not results.violations_count, results.generate_report()
+    assert find_axe_violations(page) == []
 
 
 @pytest.mark.parametrize("kind", KINDS)

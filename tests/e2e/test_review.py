@@ -6,29 +6,27 @@ import subprocess
 
 from playwright.sync_api import expect
 from support import write_class_directories
-from support.review import (
-    NAMES,
+from support.browser import (
     VIEWPORTS,
     assert_accessible,
     list_tiles,
     pick_option,
     press_keys,
-    read_decisions,
     save_grid,
     wait_until_idle,
     wait_until_seen,
 )
+from support.review import NAMES, Server, read_decisions
 
 import coteach
-
-pytest_plugins = ["support.review"]
 
 
 def get_name(page):
     return page.locator("#name").inner_text()
 
 
-def test_keys_decide_and_a_killed_server_loses_nothing(review_run, server, start_server, open_page):
+def test_keys_decide_and_a_killed_server_loses_nothing(review_run, start_server, open_page):
+    server = start_server(review_run, server_type=Server)
     rows = {row.image: row for row in coteach.load(review_run).labels}
     page, expected = open_page(server), {}
     assert get_name(page) == coteach.load(review_run).suspects[0].image
@@ -52,7 +50,7 @@ def test_keys_decide_and_a_killed_server_loses_nothing(review_run, server, start
     expect(page.locator("#error")).to_contain_text("Not saved")
     assert get_name(page) == fifth and read_decisions(review_run) == expected
 
-    page = open_page(server := start_server(review_run))
+    page = open_page(server := start_server(review_run, server_type=Server))
     expect(page.locator("#counts")).to_contain_text("4 of ")
     server.process.send_signal(signal.SIGINT)
     assert "--corrections" in server.process.communicate()[0] and server.process.returncode == 0
@@ -60,7 +58,6 @@ def test_keys_decide_and_a_killed_server_loses_nothing(review_run, server, start
 
 def test_a_second_press_or_click_saves_no_unseen_screen(review_run, server, open_page):
     page = open_page(server, "queue=all&mode=grid")
-    page.clock.install(time=0)
     page.clock.pause_at(3600)
 
     def wait_for_next_screen(decided_count):
@@ -108,12 +105,14 @@ def test_only_loaded_tiles_wholly_in_view_are_saved(review_run, server, open_pag
     expected = set()
     for width, height in VIEWPORTS:
         page.set_viewport_size({"width": width, "height": height})
-        page.evaluate("new Promise(r => requestAnimationFrame(() => requestAnimationFrame(r)))")
-        wait_until_seen(page, ["seen"])
+        # Observers run in their order of creation, so the page's has run before this one.
+        page.evaluate("new Promise(r => new ResizeObserver(() => r()).observe(document.body))")
+        wait_until_seen(page, "seen")
         boxes = page.locator(".tile img, .tile .line").evaluate_all(
             "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
         )
         top, bottom = (page.locator(part).bounding_box()["y"] for part in ("main", "footer"))
+        assert len(boxes) == 3 * len(list_tiles(page)) > 0
         assert all(top <= b["top"] < b["bottom"] - 14 <= bottom - 14 for b in boxes)
         assert all(0 <= b["left"] < b["right"] <= width for b in boxes)
         expected |= set(list_tiles(page))
@@ -126,7 +125,7 @@ def test_only_loaded_tiles_wholly_in_view_are_saved(review_run, server, open_pag
         lambda route: route.fallback() if int(route.request.url[-1]) % 2 else route.abort(),
     )
     page.reload()
-    wait_until_seen(page, ["seen"])
+    wait_until_seen(page, "seen")
     loaded = page.locator(".tile img").evaluate_all(
         "a => a.filter(i => i.naturalWidth).map(i => i.alt)"
     )
@@ -136,11 +135,13 @@ def test_only_loaded_tiles_wholly_in_view_are_saved(review_run, server, open_pag
     assert read_decisions(review_run).keys() == expected | set(loaded)
 
 
-def test_moved_data_is_reported_and_can_be_found_again(tmp_path, tiny, start_server, open_page):
+def test_moved_data_is_reported_and_can_be_found_again(
+    tmp_path, tiny, start_server, open_page, deferred_retraining
+):
     write_class_directories(tmp_path / "photos", 12)
     run = coteach.audit(tmp_path / "photos", tmp_path / "run", **tiny).directory
     (tmp_path / "disk").mkdir()
-    shutil.move(tmp_path / "photos", tmp_path / "disk/pictures")
+    shutil.move(tmp_path / "photos", tmp_path / "disk/images")
     write_class_directories(tmp_path / "others", 12, first_seed=99)
     page = open_page(start_server(run), "queue=all")
     expect(page.locator("#missing")).to_contain_text(f"{tmp_path}/photos/{get_name(page)}")
@@ -152,7 +153,7 @@ def test_moved_data_is_reported_and_can_be_found_again(tmp_path, tiny, start_ser
         page.fill("#new-directory", str(tmp_path / directory))
         page.keyboard.press("Enter")
         expect(page.locator("#error")).to_contain_text(problem)
-    page.fill("#new-directory", str(tmp_path / "disk/pictures"))
+    page.fill("#new-directory", str(tmp_path / "disk/images"))
     page.keyboard.press("Enter")
     expect(page.locator("#missing")).to_be_hidden()
 
@@ -160,6 +161,8 @@ def test_moved_data_is_reported_and_can_be_found_again(tmp_path, tiny, start_ser
     press_keys(page, "k")
     assert len(read_decisions(run)) == 1
     page.click("#retrain")
+    deferred_retraining.run_command()
+    deferred_retraining.end_process()
     expect(page.locator("#title")).to_have_text("Review: run-2")
     assert coteach.load(tmp_path / "run-2").record.data.decisions == 1
 
@@ -202,7 +205,10 @@ def test_keys_go_to_what_has_the_focus_on_any_layout(review_run, server, open_pa
         wait_until_idle(page)
 
     page.focus("#queue")
-    press_keys(page, "d", "k")
+    press_keys(page, "d", "k", "End")
+    expect(page.locator("#counts")).to_contain_text("browsed")
+    press_keys(page, "Home", "Tab")
+    expect(page.locator("#class-filter")).to_be_focused()
     page.click("#class-filter")
     page.keyboard.type("dk")
     page.keyboard.press("Escape")
@@ -228,7 +234,7 @@ def test_keys_go_to_what_has_the_focus_on_any_layout(review_run, server, open_pa
     expect(page.locator(".tile").nth(2)).to_contain_class("drop")
 
 
-def test_marks_stay_and_undo_takes_back_the_last_one(review_run, server, open_page):
+def test_marks_persist_and_undo_reverts_the_last_one(review_run, server, open_page):
     page = open_page(server, "queue=all&mode=grid")
     save_grid(page)
     wait_until_idle(page)
@@ -248,20 +254,20 @@ def test_marks_stay_and_undo_takes_back_the_last_one(review_run, server, open_pa
     assert read_decisions(review_run) == first_screen
 
 
-def test_the_buttons_stay_put(review_run, server, open_page):
-    def measure_buttons():
-        return [button.bounding_box() for button in page.locator("#actions button").all()]
-
-    page = open_page(server)
-    for width, height in VIEWPORTS:
+def test_the_button_layout_is_the_same_in_every_queue(review_run, server, open_page):
+    def measure_buttons(width, height):
         page.set_viewport_size({"width": width, "height": height})
-        layouts = []
-        for queue, has_suggestion in (("suspects", True), ("typical", False), ("leaks", False)):
-            page.select_option("#queue", queue)
-            wait_until_idle(page)
-            assert page.is_enabled("#accept") == has_suggestion
-            layouts.append(measure_buttons())
-        assert layouts[0] == layouts[1] == layouts[2]
+        return page.locator("#actions button").evaluate_all(
+            "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
+        )
+
+    page, layouts = open_page(server), []
+    for queue, has_suggestion in (("suspects", True), ("typical", False), ("leaks", False)):
+        page.select_option("#queue", queue)
+        wait_until_idle(page)
+        assert page.is_enabled("#accept") == has_suggestion
+        layouts.append([measure_buttons(*viewport) for viewport in VIEWPORTS])
+    assert layouts[0] == layouts[1] == layouts[2] and len(layouts[0][0]) == 8
 
 
 def test_a_spot_check_shows_the_label_in_force_and_can_be_resumed(
@@ -270,7 +276,9 @@ def test_a_spot_check_shows_the_label_in_force_and_can_be_resumed(
     def get_true_label(name):
         return NAMES[0 if name.endswith("twin.png") else int(name.split("/")[-1][0])]
 
-    sample = start_server(review_run, "--no-browser", "--spot-check=8", stderr=subprocess.PIPE)
+    sample = start_server(
+        review_run, "--no-browser", "--spot-check=8", server_type=Server, stderr=subprocess.PIPE
+    )
     first = sample.post("screen", skipped=[0, 1], label="plain")["items"][0]
     assert not {"suggested", "p_wrong", "outlier", "is_expected_wrong"} & first.keys()
     correction = next(n for n in NAMES if n not in (first["label"], get_true_label(first["image"])))
@@ -291,7 +299,7 @@ def test_a_spot_check_shows_the_label_in_force_and_can_be_resumed(
     assert notice in (review_run / "report.html").read_text()
     expect(open_page(ordinary).locator("#notice")).to_contain_text(notice)
 
-    page, wrong_count = open_page(start_server(review_run, "--no-browser", "--spot-check=8")), 0
+    page, wrong_count = open_page(start_server(review_run, spot_check_size=8)), 0
     for _ in range(7):
         name = get_name(page)
         wrong_count += get_true_label(name) != name.split("/")[-2]

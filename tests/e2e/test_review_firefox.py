@@ -5,17 +5,19 @@ import shutil
 import pytest
 from selenium.webdriver import ActionChains, Firefox, FirefoxOptions, FirefoxService, Keys
 from support import wait_until
-from support.review import VIEWPORTS, read_decisions
+from support.browser import VIEWPORTS
+from support.review import read_decisions
 
-pytest_plugins = ["support.review"]
 FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
 DRIVER = shutil.which("geckodriver")
+
+MISSING = [name for name, path in (("firefox", FIREFOX), ("geckodriver", DRIVER)) if not path]
+
+pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"not on PATH: {', '.join(MISSING)}")
 
 
 @pytest.fixture
 def firefox():
-    if not (FIREFOX and DRIVER):
-        pytest.skip("firefox and geckodriver are not both on PATH")
     options = FirefoxOptions()
     options.binary_location = FIREFOX
     options.add_argument("--headless")

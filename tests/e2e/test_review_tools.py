@@ -5,27 +5,21 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from support.review import (
-    CAFE,
-    FINCH,
-    HEBREW,
-    NAMES,
+from support import wait_until
+from support.browser import (
     VIEWPORTS,
-    WREN,
     assert_accessible,
     list_tiles,
     pick_option,
     press_keys,
-    read_decisions,
     save_grid,
     wait_until_idle,
     wait_until_seen,
 )
+from support.review import CAFE, FINCH, HEBREW, NAMES, WREN, read_decisions
 
 import coteach
 from coteach.report.summary import format_noise_interval
-
-pytest_plugins = ["support.review"]
 
 
 def click_button(page, row_text, name):
@@ -81,9 +75,7 @@ def test_any_image_zooms_and_pans_to_full_resolution(review_run, server, open_pa
     fitted = image.bounding_box()
     page.mouse.move(340, 200)
     page.mouse.wheel(0, -100)
-    page.wait_for_function(
-        "w => document.querySelector('#zoom img').width > w", arg=fitted["width"]
-    )
+    wait_until(lambda: image.bounding_box()["width"] > fitted["width"])
     page.keyboard.press("1")
     before = image.bounding_box()
     page.mouse.down()
@@ -133,7 +125,7 @@ def test_duplicates_and_leaks_are_side_by_side_with_one_decision(review_run, ser
     assert list(read_decisions(review_run).values()) == ["", NAMES[0]]
 
 
-def test_classes_are_browsed_merged_renamed_and_mended(
+def test_classes_are_browsed_merged_renamed_and_relabelled(
     class_run, start_server, open_page, tmp_path
 ):
     page = open_page(start_server(class_run), "view=classes")
@@ -143,7 +135,7 @@ def test_classes_are_browsed_merged_renamed_and_mended(
     assert not any("block" in name for name in list_tiles(page))
     page.select_option("#queue", "atypical")
     wait_until_idle(page)
-    assert all("block" in name for name in list_tiles(page)[:14])
+    assert ["block" in name for name in list_tiles(page)] == [True] * 14 + [False] * 10
     save_grid(page)
     expect(page.locator("#counts")).to_contain_text("24 of 54 images browsed")
     assert not read_decisions(class_run)
@@ -161,7 +153,7 @@ def test_classes_are_browsed_merged_renamed_and_mended(
     page.keyboard.press("Enter")
     expect(page.locator("#class-entries li", has_text="bird")).to_contain_text("80 images")
 
-    page.click("#retrain")
+    page.click("#retrain")  # The only retraining whose command runs in a real subprocess.
     expect(page.locator("#title")).to_have_text("Review: audit-2")
     expect(page.locator("#changes tr", has_text="Classes")).to_have_text("Classes54")
     new = coteach.load(tmp_path / "audit-2")
@@ -200,7 +192,9 @@ def test_names_stay_readable_and_findable(class_run, start_server, open_page):
         assert caption.evaluate("node => node.scrollWidth <= node.clientWidth")
 
 
-def test_counts_follow_decisions_and_retraining_opens_the_new_run(review_run, server, open_page):
+def test_counts_follow_decisions_and_retraining_opens_the_new_run(
+    review_run, server, open_page, deferred_retraining
+):
     audit, page = coteach.load(review_run).record.audit, open_page(server, "mode=grid")
     estimate, advice = page.locator("#estimate"), page.locator("#advice")
     expect(estimate).to_contain_text(f"{audit.noise_rate:.1%}{format_noise_interval(audit)}")
@@ -220,19 +214,23 @@ def test_counts_follow_decisions_and_retraining_opens_the_new_run(review_run, se
     assert_accessible(page)
     page.click("#retraining-cancel")
     expect(page.locator("#retrain")).to_have_text("Retrain")
+    assert deferred_retraining.process.wait() != 0
     page.click("#retrain")
     expect(page.locator("#retraining-progress")).to_be_visible()
-    press_keys(stale, "a")  # too late for the new run's training, perhaps, but not lost
     page.reload()
-    expect(page.locator("#title")).to_contain_text("Review: run-")
-    new = coteach.load(review_run.with_name(page.inner_text("#title").split()[-1]))
+    expect(page.locator("#retrain")).to_have_text("Retraining…")
+    deferred_retraining.run_command()
+    press_keys(stale, "a")  # This is too late for the new run's training, but is not lost.
+    deferred_retraining.end_process()
+    expect(page.locator("#title")).to_have_text("Review: run-2")
+    new = coteach.load(review_run.with_name("run-2"))
     expect(page.locator("#changes")).to_contain_text(
         f"Suspects in training{audit.suspects}{new.record.audit.suspects}"
     )
     assert_accessible(page)
     assert new.record.model and new.record.given_settings["epochs"] == 2
     assert read_decisions(new.directory) == read_decisions(review_run)
-    assert new.record.audit.reviewed >= 8
+    assert new.record.audit.reviewed == len(read_decisions(review_run)) - 1 >= 8
     page.keyboard.press("Escape")
     assert set(list_tiles(page)) >= {row.image for row in new.suspects[:5]} - {
         *read_decisions(review_run)

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from support import make_blobs, read_rows, wait_until, write_table
-from support.review import FINCH, NAMES, WREN, read_decisions
+from support.review import FINCH, NAMES, WREN, Server, read_decisions
 
 import coteach
 from coteach.review.classes import build_rename_choice
@@ -24,8 +24,6 @@ from coteach.review.estimates import estimate_noise
 from coteach.review.queues import Query
 from coteach.review.screens import build_screen
 from coteach.review.session import Session
-
-pytest_plugins = ["support.review"]
 
 
 def open_session(directory):
@@ -44,7 +42,9 @@ def test_only_the_page_with_the_token_is_answered(review_run, start_server, tmp_
     script = f"import sys, os; open({f'{opened}.tmp'!r}, 'w').write(sys.argv[1]); "
     script += f"os.rename({f'{opened}.tmp'!r}, {str(opened)!r})"
     browser = shlex.join([sys.executable, "-c", script, "%s"])
-    server = start_server(review_run, "--browser", env=os.environ | {"BROWSER": browser})
+    server = start_server(
+        review_run, "--browser", server_type=Server, env=os.environ | {"BROWSER": browser}
+    )
     address, run = urlsplit(server.address), server.get("overview")["run"]
 
     def send_request(path, body=None, root=address.path, **headers):
@@ -92,19 +92,22 @@ def test_two_servers_deciding_at_random_overwrite_nothing(review_run, start_serv
                 saved[image] = choice["label"]
         return saved
 
+    servers = [start_server(review_run, server_type=Server), start_server(review_run)]
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(decide_images, [start_server(review_run) for _ in range(2)])
+        first, second = pool.map(decide_images, servers)
     assert read_decisions(review_run) == first | second == second | first
     assert (first | second).keys() == set(images)
 
 
-def test_a_failed_retraining_names_its_cause(review_run, start_server):
+def test_a_failed_retraining_names_its_cause(review_run, start_server, deferred_retraining):
     record = json.loads((review_run / "run.json").read_text())
     record["data"]["path"] += "-gone"
     (review_run / "run.json").write_text(json.dumps(record))
     server = start_server(review_run)
     server.post("retrain")
-    wait_until(lambda: server.get("retraining")["state"] == "failed", server.process)
+    deferred_retraining.run_command(ok=False)
+    deferred_retraining.end_process()
+    wait_until(lambda: server.get("retraining")["state"] == "failed")
     assert "photos-gone" in server.get("retraining")["message"]
     for name, problem in (("plain", "already called"), (" ", "cannot be"), ("drop", "cannot be")):
         with pytest.raises(urllib.error.HTTPError) as error:
@@ -113,10 +116,12 @@ def test_a_failed_retraining_names_its_cause(review_run, start_server):
 
 
 def test_a_decision_in_another_run_is_a_conflict(review_run, tmp_path):
-    here, there = map(open_session, [review_run, shutil.copytree(review_run, tmp_path / "other")])
-    there.save_choices([Choice("train/loose.png", "drop")])
-    (conflict,) = here.save_choices([Choice("train/loose.png", "label", "plain", "")]).conflicts
-    assert conflict.saved.action == "drop" and not here.save_choices([conflict.choice]).conflicts
+    session, other = map(
+        open_session, [review_run, shutil.copytree(review_run, tmp_path / "other")]
+    )
+    other.save_choices([Choice("train/loose.png", "drop")])
+    (conflict,) = session.save_choices([Choice("train/loose.png", "label", "plain", "")]).conflicts
+    assert conflict.saved.action == "drop" and not session.save_choices([conflict.choice]).conflicts
     assert read_decisions(review_run) == {"train/loose.png": "plain"}
 
 
@@ -171,14 +176,14 @@ def test_renames_reach_later_runs_and_cleaned_data_until_withdrawn(class_run, ti
 
 @pytest.fixture(scope="module")
 def clustered_audit(tmp_path_factory):
-    """Rows 0 to 29 and 30 to 59 are two clusters labelled 0, of which no audit can know more."""
+    """Rows 0 to 29 and 30 to 59 are two mislabelled clusters that no audit can detect."""
     features, labels, _ = make_blobs(600, wrong=0.1, width=32)
     centres = np.random.default_rng(1).normal(0, 2, (2, 32)).repeat(30, 0)
     features[:60], labels[:60] = features[:60] / 4 + centres, 0
     return coteach.audit(labels, tmp_path_factory.mktemp("clustered") / "run", features=features)
 
 
-def test_one_fixed_image_brings_up_its_like(clustered_audit, tmp_path):
+def test_a_correction_raises_the_rank_of_its_nearest_neighbours(clustered_audit, tmp_path):
     session = open_session(shutil.copytree(clustered_audit.directory, tmp_path / "run"))
     clusters = np.array([int(row.image.split("#")[1]) // 30 for row in clustered_audit.labels])
     query = {"queue": "all", "limit": 20, "skipped": list(range(len(clustered_audit.suspects)))}

@@ -1,35 +1,35 @@
-"""Fixtures for the review page: runs, the real command, and a page in a real browser."""
+"""Runs and servers for the tests of the review page."""
 
 import json
 import shutil
 import subprocess
+import sys
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
-from playwright.sync_api import expect, sync_playwright
 
 import coteach
 from coteach.data.safe_csv import unescape_formula
-from support import COTEACH, make_image, read_rows, save_image, write_class_directories
+from coteach.review.server import ReviewServer
+from coteach.review.session import Session
+from support import (
+    COTEACH,
+    make_image,
+    read_rows,
+    run_cli,
+    save_image,
+    wait_until,
+    write_class_directories,
+)
 
 NAMES = ["<script>alert(1)<b>", "=1+1", "plain"]
 PREFIX = "Animalia, Chordata, Aves, Passeriformes, "
 FINCH, WREN, HEBREW, CAFE = f"{PREFIX}finch", f"{PREFIX}wren", "חתול", "Cafe\u0301"
-# Two laptops; half of one, side by side and as at 200% zoom; and a tablet.
-VIEWPORTS = [(1280, 600), (1366, 680), (683, 680), (683, 340), (768, 1024)]
-TIMEOUT_MS = 120_000
-
-expect.set_options(timeout=TIMEOUT_MS)
 
 
-class Server:
-    """`coteach review`, and its API as the page calls it."""
-
-    def __init__(self, run, *flags, **options):
-        command = [*COTEACH, "review", run, "--port=0", *(flags or ["--no-browser"])]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
-        self.address = self.process.stdout.readline().split()[-1]
+class Client:
+    """Calls the API at `address` as the page does."""
 
     def get(self, name):
         return json.load(urllib.request.urlopen(f"{self.address}api/{name}"))
@@ -41,62 +41,72 @@ class Server:
         return json.load(urllib.request.urlopen(request))
 
 
+class Server(Client):
+    """`coteach review` in a new process, for signals and the environment."""
+
+    def __init__(self, run, *flags, **options):
+        command = [*COTEACH, "review", run, "--port=0", *(flags or ["--no-browser"])]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+        self.address = self.process.stdout.readline().split()[-1]
+
+    def stop(self):
+        with self.process:
+            self.process.kill()
+
+
+class ThreadServer(Client):
+    """The same server in the test's process."""
+
+    def __init__(self, run, spot_check_size=0):
+        server = ReviewServer(Session(run, coteach.load(run).findings, spot_check_size), port=0)
+        self.address, self.stop = server.url, server.stop
+
+
+class DeferredRetraining:
+    """Replaces a retraining's process with an idle one, and leaves its command to the test."""
+
+    def __init__(self):
+        self.arguments, self.process, self.error = [], None, ""
+
+    def start_process(self, command, **options):
+        self.arguments = command[command.index("coteach") + 1 :]
+        # It exits when its input ends. Any input becomes its error message, with status 1.
+        script = "import sys; sys.exit(sys.stdin.read() or 0)"
+        options |= {"stdin": subprocess.PIPE}
+        self.process = subprocess.Popen([sys.executable, "-S", "-c", script], **options)
+        return self.process
+
+    def run_command(self, ok=True):
+        """Run the server's command in this process."""
+        wait_until(lambda: self.process)
+        result = run_cli(*self.arguments, ok=ok)
+        self.error = "" if ok else result.stderr
+
+    def end_process(self):
+        """End the idle process as the command ended."""
+        with self.process.stdin as stdin:
+            stdin.write(self.error)
+
+
 def read_decisions(run):
-    """The label, or "" for a drop, by image."""
+    """Returns each decided image's label, or "" if it was dropped."""
     rows = read_rows(path) if (path := run / "corrections.csv").exists() else []
     return {unescape_formula(row["image"]): unescape_formula(row["label"]) for row in rows}
 
 
-def wait_until_seen(page, levels=("glanced", "seen")):
-    """Until the page takes a decision; a whole grid needs the level `seen`."""
-    exposure = ", ".join(f"[data-exposure={level}]" for level in levels)
-    page.wait_for_selector(f"main[aria-busy=false]:is({exposure})")
-
-
-def wait_until_idle(page):
-    page.wait_for_selector("main[aria-busy=false]")
-
-
-def press_keys(page, *keys):
-    for key in keys:
-        wait_until_seen(page)
-        page.keyboard.press(key)
-    wait_until_idle(page)
-
-
-def save_grid(page):
-    wait_until_seen(page, ["seen"])
-    page.keyboard.press("Enter")
-
-
-def pick_option(page, text):
-    page.fill("#picker-search", text)
-    page.keyboard.press("Enter")
-    expect(page.locator("#picker")).to_be_hidden()
-    wait_until_idle(page)
-
-
-def list_tiles(page):
-    return page.locator(".mark").evaluate_all("tiles => tiles.map(tile => tile.title)")
-
-
-@pytest.fixture(scope="session")
-def trained_review_run(tmp_path_factory, tiny):
-    """24 wrong labels, an unlabelled image, a conflicting copy, a leak and one large image."""
-    root = tmp_path_factory.mktemp("review")
+def create_trained_run(root, tiny):
+    """It has 24 wrong labels, an unlabelled image, a conflicting copy, a leak and a large image."""
     write_class_directories(root / "photos/train", classes=NAMES)
     write_class_directories(root / "photos/test", 4, 0, NAMES, first_seed=500)
     save_image(root / "photos/train/loose.png", 2, 555)
     save_image(root / "photos/train/plain/twin.png", 0, 1)
     save_image(root / "photos/test/plain/leak.png", 2, 1)
     make_image(2, 777, (2400, 1500)).save(root / "photos/train/plain/2-large.jpg")
-    return coteach.train(root / "photos", root / "run", **tiny, epochs=2, stage2_epochs=1).directory
+    coteach.train(root / "photos", root / "run", **tiny, epochs=2, stage2_epochs=1)
 
 
-@pytest.fixture(scope="session")
-def audited_review_run(tmp_path_factory, tiny):
-    """Two classes that are one, and a block of 14 images under the wrong label."""
-    root = tmp_path_factory.mktemp("review-classes")
+def create_class_audit(root, tiny):
+    """It has two indistinguishable classes, and a block of 14 images with the same wrong label."""
     for seed in range(40):
         save_image(root / f"data/{FINCH}/{seed}.png", 0, seed)
         save_image(root / f"data/{WREN}/{seed}.png", 0, 100 + seed)
@@ -105,57 +115,38 @@ def audited_review_run(tmp_path_factory, tiny):
         save_image(root / f"data/T-Shirt/{seed}.png", 3, seed)
     for seed in range(14):
         save_image(root / f"data/{HEBREW}/block-{seed}.png", 2, 200 + seed)
-    return coteach.audit(root / "data", root / "audit", **tiny).directory
+    coteach.audit(root / "data", root / "run", **tiny)
+
+
+def copy_run(create_run, tiny, tmp_path_factory, destination):
+    """Each conftest.py that imported a session fixture would build its own run."""
+    root = tmp_path_factory.getbasetemp() / create_run.__name__
+    if not root.exists():
+        create_run(root, tiny)
+    return shutil.copytree(root / "run", destination)
 
 
 @pytest.fixture
-def review_run(trained_review_run, tmp_path):
-    return shutil.copytree(trained_review_run, tmp_path / "run")
+def review_run(tiny, tmp_path_factory, tmp_path):
+    return copy_run(create_trained_run, tiny, tmp_path_factory, tmp_path / "run")
 
 
 @pytest.fixture
-def class_run(audited_review_run, tmp_path):
-    return shutil.copytree(audited_review_run, tmp_path / "audit")
+def class_run(tiny, tmp_path_factory, tmp_path):
+    return copy_run(create_class_audit, tiny, tmp_path_factory, tmp_path / "audit")
 
 
 @pytest.fixture
 def start_server():
     servers = []
 
-    def start(run, *flags, **options):
-        servers.append(Server(run, *flags, **options))
+    def start(run, *arguments, server_type=ThreadServer, **options):
+        servers.append(server_type(run, *arguments, **options))
         return servers[-1]
 
     yield start
     for server in servers:
-        server.process.kill()
-        server.process.wait()
-
-
-@pytest.fixture(scope="module")
-def review_browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def open_page(review_browser):
-    """Opens a tab. A script error, an alert or a request to another host fails the test."""
-    context, problems = review_browser.new_context(viewport={"width": 1366, "height": 680}), []
-    context.set_default_timeout(TIMEOUT_MS)
-    context.on("weberror", lambda error: problems.append(error.error))
-    context.on("dialog", problems.append)
-    context.on("request", lambda r: r.url.startswith("http://127.0.0.1") or problems.append(r.url))
-
-    def open_tab(server, location=""):
-        page = context.new_page()
-        page.goto(f"{server.address}#{location}")
-        wait_until_idle(page)
-        return page
-
-    yield open_tab
-    context.close()
-    assert not problems
+        server.stop()
 
 
 @pytest.fixture
@@ -163,7 +154,9 @@ def server(review_run, start_server):
     return start_server(review_run)
 
 
-def assert_accessible(page):
-    violations = Axe().run(page).response["violations"]
-    serious = [v for v in violations if v["impact"] in {"serious", "critical"}]
-    assert [(violation["id"], violation["nodes"][0]["html"]) for violation in serious] == []
+@pytest.fixture
+def deferred_retraining(monkeypatch):
+    retraining = DeferredRetraining()
+    module = SimpleNamespace(**vars(subprocess) | {"Popen": retraining.start_process})
+    monkeypatch.setattr("coteach.review.retraining.subprocess", module)
+    return retraining

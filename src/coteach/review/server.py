@@ -18,32 +18,52 @@ from coteach.review.session import Session
 DEFAULT_PORT = 8642
 
 
+class ReviewServer:
+    """Serves `session` from construction until `stop`.
+
+    It runs on its own thread, so that it also works in a notebook, whose event loop is running.
+
+    Attributes:
+        url: The page's URL, which contains the access token.
+        launch_url: Redirects to `url`, once.
+    """
+
+    def __init__(self, session: Session, port: int | None) -> None:
+        session.prepare()
+        self.api, listener = ReviewApi(session), _open_listener(port)
+        guard = RequestGuard(self.api.create_application())
+        origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.url, self.launch_url = f"{origin}/{guard.token}/", f"{origin}/{guard.launch_token}/"
+        self._server = uvicorn.Server(
+            uvicorn.Config(guard, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
+        )
+        self.thread = threading.Thread(
+            target=lambda: asyncio.run(self._server.serve([listener])), daemon=True
+        )
+        self.thread.start()
+
+    def stop(self) -> None:
+        """Stop serving, and cancel any retraining."""
+        self._server.should_exit = True
+        self.thread.join(3)
+        if self.api.retraining:
+            self.api.retraining.cancel()
+
+
 def serve(session: Session, port: int | None, browser: bool) -> Path:
-    """Until interrupted. Returns the run that was open last, which retraining changes."""
-    session.prepare()
-    api, listener = ReviewApi(session), _open_listener(port)
-    guard = RequestGuard(api.create_application())
-    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    config = uvicorn.Config(guard, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
-    server = uvicorn.Server(config)
-    # On a thread of its own it also works in a notebook, whose event loop is already running.
-    thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
-    thread.start()
+    """Serve until interrupted. Returns the last open run's directory, which retraining changes."""
+    server = ReviewServer(session, port)
     with contextlib.suppress(KeyboardInterrupt):
-        print(f"Reviewing at {origin}/{guard.token}/", flush=True)
+        print(f"Reviewing at {server.url}", flush=True)
         logger.info(f"Each decision is saved to {session.file.path}. Press Ctrl-C when done.")
         if browser:
-            address = f"{origin}/{guard.launch_token}/"
-            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
-        while thread.is_alive():
-            thread.join(0.2)
-    server.should_exit = True
-    thread.join(3)
-    if api.retraining:
-        api.retraining.cancel()
-    if notice := api.session.sample.describe_interruption():
+            threading.Thread(target=webbrowser.open, args=[server.launch_url], daemon=True).start()
+        while server.thread.is_alive():
+            server.thread.join(0.2)
+    server.stop()
+    if notice := server.api.session.sample.describe_interruption():
         logger.warning(notice)
-    return api.session.directory
+    return server.api.session.directory
 
 
 def _open_listener(port: int | None) -> socket.socket:
