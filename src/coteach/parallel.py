@@ -1,5 +1,6 @@
 """Thread and process pools. Neither needs a `__main__` guard or much shared memory."""
 
+import contextvars
 import functools
 import importlib
 import os
@@ -48,7 +49,7 @@ def map_ordered[Item, Result](
     pool = ThreadPoolExecutor(thread_count or min(count_cores(), prefetch_count))
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(contextvars.copy_context().run, function, item))
             if len(pending) > prefetch_count:
                 yield pending.popleft().result()
         while pending:

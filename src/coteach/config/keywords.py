@@ -17,6 +17,7 @@ class SettingKeywords(TypedDict, total=False):
     image_directory: str | Path | None
     class_depth: int | None
     case_sensitive: bool | None
+    box_orientation: Literal["auto", "stored", "upright"]
     history: bool
     encoding: str
     noise: str | None

@@ -89,6 +89,11 @@ class Settings:
     case_sensitive: bool | None = define_setting(
         Stage.INTERPRET, None, "Keep labels such as A and a apart; by default only in an alphabet."
     )
+    box_orientation: Literal["auto", "stored", "upright"] = define_setting(
+        Stage.INTERPRET,
+        "auto",
+        "Whether boxes on EXIF-rotated photos refer to the stored pixels or to the upright image.",
+    )
     history: bool = define_setting(
         Stage.PREPARE,
         True,
@@ -96,7 +101,7 @@ class Settings:
         is_identity=False,
     )
     encoding: str = define_setting(
-        Stage.READ, "utf-8-sig", "The encoding of a text table, such as cp1252."
+        Stage.READ, "utf-8-sig", "The encoding of text tables and archives' names, such as cp1252."
     )
     noise: str | None = define_setting(
         Stage.PREPARE,
