@@ -1,37 +1,62 @@
 """Conversion to ONNX and to int8."""
 
+import json
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from support import format_flags, wait_until
+from huggingface_hub import constants
+from support import format_flags
 
 import coteach
 from coteach import cache
 from coteach.features.conversion import GraphRequest
-from coteach.features.frozen import load_frozen_backbone
+from coteach.features.pruning import prune_graph
 from coteach.inference.engines import OnnxEngine
 from coteach.models import backbones, graphs
-from coteach.models.backbones import load_inference_backbone
-from coteach.models.graphs import trace_backbone
 from coteach.models.quantisation import quantise_graph, try_quantise_graph
+
+DEPTH = 2  # The time of a conversion is proportional to it.
+SHALLOW = {"backbone": "hf-hub:example/test_vit", "image_size": 32, "pretrained": False}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cache_shallow_models(tmp_path_factory):
+    """Cache the configurations of two shallow transformers, for this process and its children."""
+    root = tmp_path_factory.mktemp("hub")
+    for name, depth in (("test_vit", DEPTH), ("test_vit4", 1)):
+        (snapshot := root / f"models--example--{name}/snapshots/main").mkdir(parents=True)
+        config = {"architecture": name, "model_args": {"depth": depth}, "pretrained_cfg": {}}
+        (snapshot / "config.json").write_text(json.dumps(config))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name, value in (("HF_HUB_CACHE", str(root)), ("HF_HUB_OFFLINE", "1")):
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(constants, name, value)
+        yield
 
 
 @pytest.fixture(scope="module")
-def graph():
-    return trace_backbone(load_inference_backbone("test_vit", 32, False))
+def artifact():
+    """The metadata and graph of `SHALLOW`, which a background process has converted."""
+    request = GraphRequest(SHALLOW["backbone"], 32, pretrained=False, try_int8=True)
+    threads = set(threading.enumerate())
+    request.convert_in_background()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
+    return cache.find_graph(request.get_key())
 
 
-def get_int8_layers(graph):
+def count_int8_layers(graph):
     nodes = onnx.load_from_string(graph).graph.node
-    return {node.output[0].partition("/")[0] for node in nodes if node.op_type == "MatMulInteger"}
+    return sum(node.op_type == "MatMulInteger" for node in nodes)
 
 
-def test_a_huge_token_leaves_the_others_their_resolution():
+def test_an_outlier_token_does_not_reduce_the_precision_of_the_others():
     random = np.random.default_rng(0)
     weights, tokens = random.standard_normal((64, 8), "f"), random.standard_normal((4, 5, 64), "f")
     tokens[:, 0] *= 1000
@@ -46,38 +71,30 @@ def test_a_huge_token_leaves_the_others_their_resolution():
     expected = tokens[:, -1] @ weights
     assert np.abs(OnnxEngine(quantise_graph(model), 1)(tokens) - expected).max() > 5
     accepted = try_quantise_graph(model, tokens, expected)
-    assert get_int8_layers(accepted)
+    assert count_int8_layers(accepted) == 1
     assert np.abs(OnnxEngine(accepted, 1)(tokens) - expected).max() < 0.5
     assert try_quantise_graph(model, tokens, -expected) is None
     expected[0] *= -1  # One probe does not decide.
     assert try_quantise_graph(model, tokens, expected) == accepted
 
 
-def test_every_linear_layer_is_quantised(graph):
-    assert len(get_int8_layers(quantise_graph(graph))) == 6 * 4
+def test_every_linear_layer_of_every_readout_is_quantised(artifact):
+    metadata, graph = artifact
+    assert count_int8_layers(graph) == (DEPTH + 1) * 4  # Readouts use a copy of the last block.
+    assert count_int8_layers(prune_graph(graph, [0], int(metadata["width"]))) == DEPTH * 4
 
 
-def test_every_linear_layer_of_every_readout_is_quantised():
-    graph = trace_backbone(load_inference_backbone("test_vit", 32, False, None))
-    assert len(get_int8_layers(quantise_graph(graph))) == 7 * 4
+def test_a_graph_holds_no_local_path(artifact):
+    assert b"site-packages" not in artifact[1] and b"backbones.py" not in artifact[1]
 
 
-def test_a_graph_holds_no_local_path(graph):
-    content = graph.SerializeToString()
-    assert b"site-packages" not in content and b"backbones.py" not in content
-
-
-def test_a_warm_run_converts_nothing_and_prints_only_progress(photos, tiny, finished_run, tmp_path):
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "coteach",
-        "train",
-        photos,
-        *format_flags(tiny),
-    ]
+def test_a_run_after_a_background_conversion_converts_nothing_and_prints_only_progress(
+    artifact, photos, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(graphs, "trace_backbone")
+    coteach.audit(photos, tmp_path / "audit", **SHALLOW)  # It caches the features.
+    python = [sys.executable, "-X", "importtime"]
+    command = [*python, "-m", "coteach", "train", photos, *format_flags(SHALLOW)]
     stderr = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stderr
@@ -89,22 +106,12 @@ def test_a_warm_run_converts_nothing_and_prints_only_progress(photos, tiny, fini
     ]
 
 
-def test_a_background_conversion_fills_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("COTEACH_CACHE", str(tmp_path))
-    request = GraphRequest("test_vit", 32, pretrained=False, try_int8=True)
-    request.convert_in_background()
-    wait_until(lambda: cache.find_graph(request.get_key()))
-    assert (
-        load_frozen_backbone("test_vit", 32, pretrained=False).graph == request.get_or_convert()[1]
-    )
-
-
 def test_an_rms_norm_transformer_over_the_size_limit_uses_external_data(
     photos, finetune, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(graphs, "MAX_EMBEDDED_BYTES", 100_000)
     run = coteach.train(
-        photos, tmp_path / "run", **finetune | {"backbone": "test_vit4", "epochs": 1}
+        photos, tmp_path / "run", **finetune | {"backbone": "hf-hub:example/test_vit4", "epochs": 1}
     )
     expected = run.predict(photos / "red/0-1.png")[0].confidence
     path = run.export(tmp_path / "other.onnx")

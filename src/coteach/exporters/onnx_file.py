@@ -1,4 +1,4 @@
-"""ONNX files. A model over protobuf's size limit keeps its weights in NAME.onnx.data."""
+"""Writes ONNX files. A model over protobuf's size limit keeps its weights in NAME.onnx.data."""
 
 import shutil
 from pathlib import Path
@@ -38,7 +38,7 @@ def write_model(model: onnx.ModelProto, path: Path, use_external_data: bool) -> 
 
 
 def matches_reference(path: Path, reference: Engine, image_size: int) -> bool:
-    """Whether the file on a whole batch agrees with `reference` on one image at a time."""
+    """Return whether the file's batched output matches `reference`'s single-image outputs."""
     pixels = load_probe_images(image_size)
     expected = np.concatenate([reference(image[None]) for image in pixels])
     actual = OnnxEngine(path, len(pixels)).session.run(["probabilities"], {"pixels": pixels})[0]
@@ -71,7 +71,7 @@ def export_model(
             with write_atomically(data_path) as temporary_data_path:
                 shutil.copyfile(source_data, temporary_data_path)
         else:
-            _settle_outlier_nodes((model := onnx.load(source)).graph, outlier_threshold)
+            _configure_outlier_output((model := onnx.load(source)).graph, outlier_threshold)
             temporary_path.write_bytes(model.SerializeToString())
         if not matches_reference(temporary_path, reference, image_size):
             raise CoteachError(
@@ -79,7 +79,8 @@ def export_model(
             )
 
 
-def _settle_outlier_nodes(graph: onnx.GraphProto, threshold: float | None) -> None:
+def _configure_outlier_output(graph: onnx.GraphProto, threshold: float | None) -> None:
+    """Add the output `out_of_distribution`, or remove the outlier nodes if `threshold` is None."""
     unused = OUTLIER_PREFIX if threshold is None else JOINED_OUTPUT
     for index in reversed(range(len(graph.node))):
         if graph.node[index].output[0].startswith(unused):

@@ -1,4 +1,4 @@
-"""A whole model as one ONNX graph, from `pixels` to `probabilities`.
+"""Builds a model's ONNX graph, with the input `pixels` and the output `probabilities`.
 
 Only backbones go through the exporter, once per machine. The heads and a fine-tuned backbone's
 weights are written here, so that a retrain converts nothing.
@@ -22,7 +22,7 @@ from coteach.progress import logger
 
 
 def load_template(architecture: str, image_size: int) -> bytes:
-    """A backbone's graph without its weights. Raises OnnxExportError if it has none."""
+    """Return a backbone's graph without its weights. Raises OnnxExportError if the export fails."""
 
     def build_template() -> cache.Artifact:
         from coteach.models.backbones import load_backbone
@@ -95,7 +95,7 @@ def _add_scaler(graph: onnx.GraphProto, scaler: Scaler) -> str:
 
 
 def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) -> None:
-    """`Ensemble.forward` after the trunks, with every layer cut to k*."""
+    """Append the part of `Ensemble.forward` after the trunks, with each layer truncated to k*."""
     k, logits = ensemble.k_star, []
     networks: Any = ensemble.networks
     for network, features in zip(networks, inputs, strict=True):
@@ -118,16 +118,16 @@ def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) ->
 
 
 def _add_outlier_score(graph: onnx.GraphProto, model: OutlierModel, scaled: str) -> None:
-    """`OutlierModel.compute_scores` under the predicted class. Its values are no outputs of the
-    graph, whose users expect one; `predict` and `export` add the one that they need."""
+    """Append `OutlierModel.compute_scores` for the predicted class. The graph keeps its single
+    output; `predict` and `export` each declare the additional output that they need."""
 
     def add_float_node(operator: str, *inputs: Any, **attributes: Any) -> str:
         values = [v if isinstance(v, str) else np.asarray(v, np.float32) for v in inputs]
         return add_node(graph, operator, *values, prefix=OUTLIER_PREFIX, **attributes)
 
     whitened, means = add_float_node("MatMul", scaled, model.metric.whitening), model.metric.means
-    closeness = add_float_node("Gemm", whitened, means, -(means**2).sum(1) / 2, transB=1)
-    nearest = add_float_node("ArgMax", closeness, axis=1, keepdims=0)
+    similarities = add_float_node("Gemm", whitened, means, -(means**2).sum(1) / 2, transB=1)
+    nearest = add_float_node("ArgMax", similarities, axis=1, keepdims=0)
     residual = add_float_node("Sub", whitened, add_float_node("Gather", means, nearest))
     distance = add_node(graph, "ReduceL2", residual, torch.tensor([1]), prefix=OUTLIER_PREFIX)
 

@@ -28,7 +28,7 @@ _GRAPH = """cascade (uint8 pixels) => (float features) {
 
 
 def join_graphs(small_graph: bytes, large_graph: bytes, cascade: Cascade) -> bytes:
-    """For a batch of one image."""
+    """Return the cascade's graph. It requires a batch size of 1, because it branches per image."""
     model, large = onnx.load_from_string(small_graph), onnx.load_from_string(large_graph).graph
     graph = model.graph
     pixels, features = (onnx.ValueInfoProto() for _ in range(2))

@@ -1,4 +1,4 @@
-"""A backbone's graph cut down to some of its readouts, or extended by its adapted blocks."""
+"""Prunes a backbone's graph to a subset of its readouts, or appends its adapted blocks."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ import onnx
 
 
 def prune_graph(graph: bytes, indices: Sequence[int], width: int) -> bytes:
-    """`graph` must end by concatenating its readouts, and those at `indices` total `width`."""
+    """Keep the readouts at `indices`, of total width `width`, and the nodes that they depend on.
+    The output of `graph` must be the concatenation of its readouts."""
     model = onnx.load_from_string(graph)
     nodes, initializers = list(model.graph.node), list(model.graph.initializer)
     (concatenation,) = (node for node in nodes if "features" in node.output)
@@ -25,7 +26,7 @@ def prune_graph(graph: bytes, indices: Sequence[int], width: int) -> bytes:
 
 
 def append_graph(graph: bytes, following: bytes) -> bytes:
-    """`following` takes the `features` of `graph`, and gives new ones."""
+    """Connect the output of `graph` to the input of `following`, whose output replaces it."""
     model, appended = onnx.load_from_string(graph), onnx.load_from_string(following).graph
     onnx.compose.add_prefix_graph(appended, "adapter/", rename_outputs=False, inplace=True)
     model.graph.node[-1].output[0] = appended.input[0].name

@@ -16,13 +16,13 @@ ADAPTED_BLOCK_COUNT = 2
 
 
 class UpperBlocks(nn.Module):
-    """(B, tokens × width) to the standardised class token, (B, width)."""
+    """Maps flattened tokens, (B, tokens × width), to the standardised class token, (B, width)."""
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         vit: Any = backbone.body
-        above = list(vit.blocks)[get_trunk_depth(len(vit.blocks)) :][:ADAPTED_BLOCK_COUNT]
-        *blocks, last = copy.deepcopy(above)
+        upper_blocks = list(vit.blocks)[get_trunk_depth(len(vit.blocks)) :][:ADAPTED_BLOCK_COUNT]
+        *blocks, last = copy.deepcopy(upper_blocks)
         last = last if isinstance(last, ClassTokenBlock) else ClassTokenBlock(last)
         self.blocks, self.width = nn.Sequential(*blocks, last), int(vit.embed_dim)
         self.norm = nn.BatchNorm1d(self.width, affine=False)
@@ -33,8 +33,8 @@ class UpperBlocks(nn.Module):
 
 
 class AdaptedFeatures(nn.Module):
-    """Follows a backbone whose last readout is its tokens, and replaces those by the mean of the
-    two copies' features. The copies start from the same weights, so their channels correspond."""
+    """Replaces the tokens at the end of a backbone's output by the mean of two `UpperBlocks`
+    copies' features. The copies start from the same weights, so their channels correspond."""
 
     def __init__(self, backbone: Backbone, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()

@@ -1,5 +1,5 @@
-"""Backbones by name: any timm model, one on the Hugging Face Hub, a local weights file, or one of
-the paper's."""
+"""Builds a backbone from its name: a timm model, a Hugging Face Hub repository, a local weights
+file, or one of the paper's networks."""
 
 import json
 import logging
@@ -36,7 +36,7 @@ logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 def get_default_image_size(name: str) -> int:
-    """The backbone's own image size, up to 224 pixels."""
+    """Return the backbone's native image size, limited to 224 pixels."""
     if name in PAPER_BACKBONES:
         return PAPER_BACKBONES[name].size
     if name.startswith(HUB_PREFIXES):
@@ -47,7 +47,7 @@ def get_default_image_size(name: str) -> int:
 
 
 def get_architecture(name: str) -> str:
-    """The name that rebuilds the backbone without its weights file."""
+    """Return the name that rebuilds the backbone without its weights file."""
     if name in PAPER_BACKBONES:
         return name
     architecture, _ = _resolve_architecture(name)
@@ -55,6 +55,7 @@ def get_architecture(name: str) -> str:
 
 
 def load_backbone(name: str, size: int | None, pretrained: bool = True) -> Backbone:
+    """Build the backbone for images of `size` pixels. timm reads local files only."""
     size = size or get_default_image_size(name)
     if paper_backbone := PAPER_BACKBONES.get(name):
         body, width = paper_backbone.build()
@@ -82,9 +83,9 @@ def load_backbone(name: str, size: int | None, pretrained: bool = True) -> Backb
 def load_inference_backbone(
     name: str, size: int | None, pretrained: bool, readouts: Sequence[str] | None = (OUTPUT,)
 ) -> Backbone:
-    """A backbone for inference only. `readouts` of None gives all that it has."""
+    """Load a backbone that is optimised for inference. `readouts=None` selects all readouts."""
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)  # Untrained weights must be the same each time.
+        torch.default_generator.manual_seed(0)  # Untrained weights must be reproducible.
         backbone = load_backbone(name, size, pretrained)
     if optimise_vit(backbone.body) and tuple(readouts or ()) != (OUTPUT,):
         backbone = ReadoutBackbone(backbone, readouts)
@@ -92,8 +93,8 @@ def load_inference_backbone(
 
 
 def _takes_image_size(architecture: str, size: int) -> bool:
-    """timm's DINOv2 assumes 518 pixels, and convolutional nets take no size. A signature cannot
-    tell, because some models pass `img_size` on through `**kwargs`."""
+    """Return whether the constructor accepts `img_size`. Its signature does not show that,
+    because some models forward `**kwargs`."""
     try:
         with torch.device("meta"):
             timm.create_model(architecture, img_size=size)
@@ -115,7 +116,7 @@ def _measure_width(backbone: Backbone, name: str) -> Backbone:
 
 
 def _resolve_architecture(name: str) -> tuple[str, dict[str, Any]]:
-    """The name for `timm.create_model`, and the overlay of its pretrained configuration."""
+    """Return the name for `timm.create_model`, and the overlay of its pretrained configuration."""
     if name.startswith(HUB_PREFIXES):
         config_path, config = read_hub_config(name)
         if not timm.is_model(architecture := str(config["architecture"])):

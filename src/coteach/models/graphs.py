@@ -1,6 +1,5 @@
-"""A backbone as an ONNX graph from `pixels` to `features`."""
+"""Exports a backbone to an ONNX graph with the input `pixels` and the output `features`."""
 
-import ast
 import contextlib
 import io
 import logging
@@ -17,7 +16,7 @@ from coteach.errors import CoteachError, summarise_error
 from coteach.models.trunk import Backbone
 
 OPSET = 20
-MAX_EMBEDDED_BYTES = 2**31 - 2**25  # Protobuf's limit of 2 GiB, less room for the nodes.
+MAX_EMBEDDED_BYTES = 2**31 - 2**25  # Protobuf's limit of 2 GiB, minus 32 MiB for the nodes.
 
 
 class OnnxExportError(CoteachError):
@@ -25,8 +24,8 @@ class OnnxExportError(CoteachError):
 
 
 def trace_backbone(backbone: Backbone, optimise: bool = True) -> onnx.ModelProto:
-    """For any batch size. Each node's name starts with the path of its submodule. Unless
-    `optimise`, each weight is an initialiser under its state dict key."""
+    """Export `backbone` for any batch size. Unless `optimise`, each weight is an initialiser
+    under its state dict key."""
     pixels = torch.zeros(2, backbone.size, backbone.size, 3, dtype=torch.uint8)
     return trace_module(backbone, "pixels", pixels, optimise)
 
@@ -55,10 +54,6 @@ def trace_module(
     NameFixPass()(program.model)  # Unoptimised, a node's output can share a buffer's name.
     model: onnx.ModelProto = program.model_proto
     graph = model.graph
-    for node in graph.node:
-        metadata = {entry.key: entry.value for entry in node.metadata_props}
-        scopes = ast.literal_eval(metadata.get("pkg.torch.onnx.name_scopes", "['', '']"))
-        node.name = f"{scopes[-2]}/{node.name}"
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")  # It holds stack traces, with local paths.
     graph.ClearField("value_info")
@@ -72,7 +67,7 @@ def add_node(
     prefix: str = "heads/",
     **attributes: Any,
 ) -> str:
-    """Array inputs become initialisers. Returns the name of the output."""
+    """Append a node and return the name of its output. Array inputs become initialisers."""
     output = f"{prefix}{len(graph.node)}"
     names = [value if isinstance(value, str) else f"{output}/{n}" for n, value in enumerate(inputs)]
     for name, value in zip(names, inputs, strict=True):
@@ -85,7 +80,7 @@ def add_node(
 
 @contextlib.contextmanager
 def suppress_library_messages() -> Iterator[None]:
-    """The exporter prints advice and whole graphs. Deprecation warnings pass."""
+    """Discard the exporter's log records, output and UserWarnings, but not deprecation warnings."""
     disabled_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-CHUNK_ELEMENTS = 2**17  # A chunk's logits stay in the processor's cache for the whole pass.
+CHUNK_ELEMENTS = 2**17  # A chunk's logits fit in the CPU cache.
 GPU_CHUNK_ELEMENTS = 2**25
 
 
 def count_correct_by_k(features: Tensor, weights: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
-    """For k = 1…K, how many rows the summed logits of the networks classify correctly.
+    """For k = 1…K, count the rows that the networks' summed logits classify correctly.
 
     features (networks, N, K), weights (networks, C, K), bias (C,), labels (N,). The logits at k
-    are those at k − 1 plus one channel's share, so a running sum gives them all.
+    are those at k − 1 plus one channel's contribution, so a running sum gives them all.
     """
     count_correct = _count_by_running_sum if features.is_cpu else _count_by_cumulative_sum
     return count_correct(features, weights, bias, labels)
@@ -20,24 +20,24 @@ def count_correct_by_k(features: Tensor, weights: Tensor, bias: Tensor, labels: 
 def _count_by_cumulative_sum(
     features: Tensor, weights: Tensor, bias: Tensor, labels: Tensor
 ) -> Tensor:
-    """A few large kernels, for GPUs."""
+    """Launch a few large kernels, which is faster on a GPU."""
     size = max(1, GPU_CHUNK_ELEMENTS // weights[0].numel())
     counts = []
     for chunk, expected in zip(features.split(size, dim=1), labels.split(size), strict=True):
-        shares = (chunk[..., None] * weights.mT[:, None]).sum(0)  # (n, K, C)
-        counts.append(((shares.cumsum(1) + bias).argmax(2) == expected[:, None]).sum(0))
+        contributions = (chunk[..., None] * weights.mT[:, None]).sum(0)  # (n, K, C)
+        counts.append(((contributions.cumsum(1) + bias).argmax(2) == expected[:, None]).sum(0))
     return torch.stack(counts).sum(0)
 
 
 def _count_by_running_sum(
     features: Tensor, weights: Tensor, bias: Tensor, labels: Tensor
 ) -> Tensor:
-    classes, channels = weights.shape[1:]
+    class_count, channels = weights.shape[1:]
     columns = weights.permute(2, 1, 0).contiguous()  # (K, C, networks)
     # Ties go to the first class, as with argmax: dead channels and no bias make all logits zero.
-    start = bias - 1e-30 * torch.arange(classes, device=bias.device)
+    start = bias - 1e-30 * torch.arange(class_count, device=bias.device)
     correct = torch.zeros(channels, dtype=torch.int64, device=features.device)
-    size = max(64, CHUNK_ELEMENTS // classes)
+    size = max(64, CHUNK_ELEMENTS // class_count)
     for chunk, expected in zip(features.split(size, dim=1), labels.split(size), strict=True):
         rows = torch.stack([part.t().contiguous() for part in chunk], dim=1)  # (K, networks, n)
         logits = start[:, None].repeat(1, len(expected))  # (C, n)
@@ -54,6 +54,6 @@ def _count_by_running_sum(
 
 
 def select_k_star(correct: Tensor, minimum: int = 1) -> int:
-    """The k, from `minimum` up, with the most correct; ties go to the smaller."""
+    """Return the smallest k ≥ `minimum` that maximises `correct[k - 1]`."""
     minimum = min(minimum, len(correct))
     return int(correct[minimum - 1 :].argmax()) + minimum

@@ -1,4 +1,4 @@
-"""A vision transformer that does only the work which its class token depends on."""
+"""Removes the computation that a vision transformer's class token does not depend on."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class ClassTokenBlock(nn.Module):
-    """The last block: every token gives a key and a value, and the class token alone goes on."""
+    """Runs the last block with all tokens' keys and values, and only the class token's query."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
@@ -30,7 +30,8 @@ class ClassTokenBlock(nn.Module):
 
 @torch.no_grad()
 def optimise_vit(model: nn.Module) -> bool:
-    """Speed up inference in place, with the same output. False for all but a plain ViT."""
+    """Fold the layer scales into their linear layers and wrap the last block, in place and with
+    the same output. Return False, with `model` unchanged, unless it is a plain ViT."""
     if type(model) is not VisionTransformer or model.global_pool != "token":
         return False
     if not all(

@@ -6,11 +6,22 @@ from torch import Tensor, nn
 
 
 class NestedDropout(nn.Module):
-    """Keep the first k of `channels` and zero the rest, with no rescaling.
+    """A layer that keeps the first k channels and zeroes the rest, with no rescaling.
 
-    In training, each call draws one k from p(k) ∝ exp(−k² / 2σ²). In evaluation it keeps the
-    first `k_star`, which starts as all of them and is saved with the module. Input is (B, K) or
-    (B, K, H, W).
+    In training mode, each call draws one k for the whole batch from p(k) ∝ exp(−k² / 2σ²), with
+    torch's random generator. In evaluation mode, k is `k_star`.
+
+    Args:
+        channels: The size K of the input's dimension 1.
+        sigma: The scale σ of the distribution of k. A smaller value keeps fewer channels.
+
+    Attributes:
+        k_star: The number of channels kept in evaluation mode. It is initially `channels`, can be
+            assigned, and is stored in the state dict.
+        probabilities: A NumPy array of p(k) for k = 1, …, `channels`.
+
+    Raises:
+        ValueError: If `channels` or `sigma` is not positive.
     """
 
     def __init__(self, channels: int, sigma: float) -> None:
@@ -25,17 +36,38 @@ class NestedDropout(nn.Module):
         self._device_cumulative = torch.tensor(self._cumulative, dtype=torch.float32)
 
     def draw(self, uniform: float | None = None) -> int:
-        """The k at quantile `uniform`, which by default comes from torch's generator."""
+        """Sample k, the number of channels to keep.
+
+        Args:
+            uniform: A quantile in [0, 1]. By default it is drawn from torch's random generator.
+
+        Returns:
+            The k at that quantile, from 1 to `channels`.
+        """
         uniform = float(torch.rand(())) if uniform is None else uniform
         return min(int(np.searchsorted(self._cumulative, uniform)) + 1, self.channels)
 
     def draw_on_device(self, uniform: Tensor) -> Tensor:
-        """As `draw`, with no host-device synchronisation."""
+        """Return `draw(uniform)` as a tensor on the device of the scalar tensor `uniform`, with no
+        host-device synchronisation."""
         if self._device_cumulative.device != uniform.device:
             self._device_cumulative = self._device_cumulative.to(uniform.device)
         return (torch.searchsorted(self._device_cumulative, uniform) + 1).clamp(max=self.channels)
 
     def forward(self, features: Tensor, k: int | Tensor | None = None) -> Tensor:
+        """Zero all channels of `features` after the first k.
+
+        Args:
+            features: A tensor of shape (B, K) or (B, K, H, W).
+            k: The number of channels to keep. By default it is sampled in training mode, and is
+                `k_star` in evaluation mode.
+
+        Returns:
+            A new tensor with the shape and dtype of `features`.
+
+        Raises:
+            ValueError: If K differs from `channels`.
+        """
         if features.shape[1] != self.channels:
             raise ValueError(f"expected {self.channels} channels, not {features.shape[1]}")
         if k is None:

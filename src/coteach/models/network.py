@@ -1,4 +1,4 @@
-"""A classifier with a regulariser before its last layer, and the mean of several."""
+"""A classifier with a regulariser before its last layer, and an ensemble of such classifiers."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ WIDTH_STEP = 32
 
 
 class Mask(NamedTuple):
-    """How many channels each Nested Dropout layer keeps; None keeps them all. With an integer the
+    """Each Nested Dropout layer's count of kept channels; None keeps all. With an integer the
     other channels are never computed, and with a tensor they are zeroed."""
 
     k: int | Tensor | None = None
@@ -31,7 +31,7 @@ ALL_CHANNELS = Mask()
 class Network(nn.Module):
     """trunk → [VGG's first regulariser] → [Linear → ReLU] → regulariser → Linear.
 
-    On frozen features the trunk is the identity, and what remains is the head.
+    On frozen features the trunk is the identity, so the network is only a head.
     """
 
     def __init__(self, spec: ModelSpec, trunk: nn.Module, width: int) -> None:
@@ -53,7 +53,8 @@ class Network(nn.Module):
         return self.nested.k_star if self.nested else self.classifier.in_features
 
     def draw_mask(self, random: np.random.Generator, both: bool = False) -> Mask:
-        """One step's mask. Of two Nested Dropout layers, one is chosen at random unless `both`."""
+        """Sample one step's mask. Of two Nested Dropout layers, a random one is masked, unless
+        `both` is True."""
         if self.nested is None:
             return ALL_CHANNELS
         k = _draw_k(self.nested, random)
@@ -74,7 +75,7 @@ class Network(nn.Module):
     def compute_features(
         self, inputs: Tensor, width: int | None = None, inner_k: int | Tensor | None = None
     ) -> Tensor:
-        """The first `width` channels that the classifier sees. The rest are never computed."""
+        """Compute only the first `width` channels of the classifier's input."""
         features: Tensor = self.inner_dropout(self.trunk(inputs))
         if self.inner_nested is not None and inner_k is not None:
             features = self.inner_nested(features, inner_k)
@@ -99,7 +100,7 @@ def _draw_k(layer: NestedDropout, random: np.random.Generator) -> int | Tensor:
 
 
 class Scaler(nn.Module):
-    """The audit's `Scaling` of features as a layer, so that it is saved with the model."""
+    """Applies the audit's feature `Scaling`. As a layer, it is saved with the model."""
 
     mean: Tensor
     deviation: Tensor
@@ -119,7 +120,7 @@ class Scaler(nn.Module):
 
 
 class Ensemble(nn.Module):
-    """Class probabilities from the mean of the networks' logits at their shared k*."""
+    """Computes class probabilities from the mean of the networks' logits at their shared k*."""
 
     def __init__(self, networks: Sequence[Network], scaler: Scaler | None = None) -> None:
         super().__init__()

@@ -14,16 +14,17 @@ from onnx import TensorProto, numpy_helper
 from coteach.inference.engines import OnnxEngine
 from coteach.models.graphs import add_node
 
-# Of the median probe image's features, relative to their spread. Rounding can change which tokens
-# of a ViT-B become huge, so a single image's error varies with the processor.
+# The limit on the probe images' median feature error, relative to the features' deviation. Rounding
+# changes which tokens of a ViT-B are activation outliers, so one image's error varies by processor.
 MAX_RELATIVE_ERROR = 0.3
-MAX_WEIGHT = 64  # Larger ones overflow on processors without VNNI.
+MAX_WEIGHT = 64  # Larger int8 weights overflow on processors without VNNI.
 
 
 def try_quantise_graph(
     model: onnx.ModelProto, probes: np.ndarray, expected: np.ndarray
 ) -> bytes | None:
-    """The int8 graph, or None if its leading features for `probes` are far from `expected`."""
+    """Return the int8 graph, or None if its leading features for `probes` differ from `expected`
+    by more than `MAX_RELATIVE_ERROR`."""
     tolerance = MAX_RELATIVE_ERROR * np.sqrt(expected.var(0).sum())
 
     def try_candidate(per_token: bool) -> bytes | None:
@@ -38,8 +39,11 @@ def try_quantise_graph(
 
 
 def quantise_graph(model: onnx.ModelProto, per_token: bool = False) -> bytes | None:
-    """None if the graph has no linear layer. A layer's input has one int8 scale, so a few huge
-    tokens, as in ViT-B, leave the others no resolution; `per_token` divides each by its peak."""
+    """Return the graph with int8 linear layers, or None if it has no linear layer.
+
+    A layer's input has one scale, so activation outliers, as in ViT-B, round the other tokens to
+    zero. `per_token` prevents that by dividing each token by its maximum absolute value.
+    """
     weights = {tensor.name: tensor for tensor in model.graph.initializer if len(tensor.dims) == 2}
     if not any(_is_linear_layer(node, weights) for node in model.graph.node):
         return None
@@ -69,18 +73,18 @@ def _is_linear_layer(node: onnx.NodeProto, weights: Container[str]) -> bool:
 def _add_int8_layer(
     graph: onnx.GraphProto, node: onnx.NodeProto, weights: np.ndarray, per_token: bool
 ) -> None:
-    add, inputs = functools.partial(add_node, graph, prefix=f"{node.name}/"), node.input[0]
+    add, inputs = functools.partial(add_node, graph, prefix="int8/"), node.input[0]
     scales = np.abs(weights).max(0) / MAX_WEIGHT
     scales[scales < np.finfo(np.float32).tiny] = 1
     if per_token:
-        peaks = add("ReduceMax", add("Abs", inputs), np.array([-1]))
-        peaks = add("Max", peaks, np.array(1e-12, np.float32))
-        inputs = add("Div", inputs, peaks)
+        maxima = add("ReduceMax", add("Abs", inputs), np.array([-1]))
+        maxima = add("Max", maxima, np.array(1e-12, np.float32))
+        inputs = add("Div", inputs, maxima)
     values = add("DynamicQuantizeLinear", inputs)
     graph.node[-1].output.extend([scale := f"{values}/scale", zero := f"{values}/zero"])
     integers, zeros = (weights / scales).round().astype(np.int8), np.zeros_like(scales, np.int8)
     product = add("Cast", add("MatMulInteger", values, integers, zero, zeros), to=TensorProto.FLOAT)
     product = add("Mul", product, add("Mul", scale, scales))
     if per_token:
-        add("Mul", product, peaks)
+        add("Mul", product, maxima)
     graph.node[-1].output[0] = node.output[0]

@@ -15,7 +15,7 @@ from coteach.models.trunk import Backbone
 
 
 class ReadoutBackbone(Backbone):
-    """Concatenates `readouts`, and runs no block beyond the last that they need."""
+    """Concatenates `readouts`, and skips the blocks after the deepest of them."""
 
     def __init__(self, backbone: Backbone, readouts: Sequence[str] | None) -> None:
         """`backbone` must end in a `ClassTokenBlock`. None gives every readout, then `TOKENS`."""
@@ -28,7 +28,7 @@ class ReadoutBackbone(Backbone):
             token_count = body.num_prefix_tokens + math.ceil(body.patch_embed.grid_size[0] / 2) ** 2
             self.token_width = token_count * backbone.width
         self.width = backbone.width * len(self.readouts) + self.token_width
-        # A copy, because the exporter leaves weights that two nodes share unfit for quantisation.
+        # A copy: the exporter does not fold the transpose of a shared weight, which prevents int8.
         self.last_block = copy.deepcopy(body.blocks[-1].block)
         self.mean, self.std = backbone.mean, backbone.std
 
@@ -53,7 +53,7 @@ class ReadoutBackbone(Backbone):
 
 
 def _pool_patches(patches: Tensor, side: int, name: str) -> Tensor:
-    if name.endswith("centre"):  # Where images are cropped around their subject, it fills this.
+    if name.endswith("centre"):  # the region that the subject of a centred crop occupies
         margin = 2 * side // 7
         grid = patches.unflatten(1, (side, side))
         return grid[:, margin : side - margin, margin : side - margin].mean((1, 2))
@@ -61,7 +61,7 @@ def _pool_patches(patches: Tensor, side: int, name: str) -> Tensor:
 
 
 def _merge_patches(tokens: Tensor, prefix_count: int, side: int) -> Tensor:
-    """Averages 2 × 2 patches, which quarters the cost of storing and of training on them."""
+    """Average-pool 2 × 2 patches, which divides the cost of storage and training by four."""
     grid = tokens[:, prefix_count:].mT.unflatten(2, (side, side))
     merged = avg_pool2d(grid, min(2, side), ceil_mode=True).flatten(2).mT
     return torch.cat([tokens[:, :prefix_count], merged], 1).flatten(1)

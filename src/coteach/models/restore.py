@@ -1,4 +1,4 @@
-"""A stored model as a PyTorch module."""
+"""Rebuilds a stored model as a PyTorch module."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +29,8 @@ def restore_model(
     cascade: Cascade | None = None,
     adapter_weights: Mapping[str, np.ndarray] | None = None,
 ) -> nn.Module:
-    """A frozen model stores its heads only, so its backbone is loaded by name."""
+    """Return the model in evaluation mode. A frozen model stores only its heads, so its backbone
+    is loaded by name."""
     indices = range(spec.network_count)
     with torch.random.fork_rng([]):
         if spec.mode == "finetune":
@@ -59,7 +60,7 @@ def restore_model(
 
 
 class WithFeatures(nn.Module):
-    """A frozen model whose output is its probabilities, and then its scaled features."""
+    """Concatenates a frozen model's class probabilities and its scaled features."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

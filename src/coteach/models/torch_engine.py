@@ -1,4 +1,4 @@
-"""A module as an inference engine, for GPUs and for half precision."""
+"""An inference engine that runs a PyTorch module, for GPUs and for half precision."""
 
 import copy
 import itertools
@@ -23,11 +23,11 @@ from coteach.models.trunk import Backbone
 from coteach.parallel import map_ordered
 
 MAX_CUDA_BATCH_SIZE = 512
-ACTIVATION_BYTES_PER_PIXEL = 2000  # a generous bound for large backbones
+ACTIVATION_BYTES_PER_PIXEL = 2000  # an upper bound for large backbones
 
 
 class PendingBatch(NamedTuple):
-    outputs: Tensor  # on the host, and valid once `copied` has passed
+    outputs: Tensor  # on the host, and valid once the event `copied` has completed
     copied: torch.cuda.Event | None
     failures: dict[int, str]
 
@@ -35,8 +35,8 @@ class PendingBatch(NamedTuple):
         if self.copied:
             self.copied.synchronize()
         outcomes: list[Outcome] = list(self.outputs.numpy().copy())  # Frees the pinned buffer.
-        for position, reason in sorted(self.failures.items()):
-            outcomes.insert(position, UnreadableImageError(reason))
+        for index, reason in sorted(self.failures.items()):
+            outcomes.insert(index, UnreadableImageError(reason))
         return outcomes
 
 
@@ -65,7 +65,7 @@ class TorchEngine:
     def iterate_batches(
         self, preprocessing: Preprocessing, sources: Sequence[Source | bytes]
     ) -> Iterator[list[Outcome]]:
-        """One batch stays in flight, so that the device works while the caller does."""
+        """Yield each batch's outcomes. One is queued ahead, to overlap device and host work."""
         size, batch_size = preprocessing.size, self._choose_batch_size(preprocessing.size)
         batches = itertools.batched(prefetch_items(sources), batch_size)
         pending: deque[PendingBatch] = deque()

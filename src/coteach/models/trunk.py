@@ -1,4 +1,4 @@
-"""The module around every backbone. It needs no timm, which is slow to import."""
+"""The wrapper module of every backbone. It does not import timm, which is slow to import."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -10,14 +10,14 @@ from coteach.config.readouts import OUTPUT
 
 
 class Backbone(nn.Module):
-    """(B, size, size, 3) bytes to (B, width) features."""
+    """Maps uint8 pixels of shape (B, size, size, 3) to features of shape (B, width)."""
 
     mean: Tensor
     std: Tensor
     _body_dtype: torch.dtype | None = None
     readouts: tuple[str, ...] = (OUTPUT,)
-    token_width = 0  # of the tokens that follow the readouts, within `width`
-    ends_in_dropout = False  # VGG: a regulariser follows it, as well as the head's hidden layer
+    token_width = 0  # The last `token_width` of the `width` outputs are tokens.
+    ends_in_dropout = False  # If True (VGG), a second regulariser precedes the hidden layer.
 
     def __init__(
         self, body: nn.Module, size: int, width: int, mean: Sequence[float], std: Sequence[float]
@@ -29,7 +29,7 @@ class Backbone(nn.Module):
 
     @property
     def frozen_width(self) -> int:
-        """Of the readouts, without any tokens."""
+        """The total width of the readouts, excluding the tokens."""
         return self.width - self.token_width
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class Backbone(nn.Module):
         return cast(Tensor, self.body(images))
 
     def cast_body(self, dtype: torch.dtype) -> None:
-        """For inference. The normalisation and the output stay in float32."""
+        """Cast the body to `dtype` for inference. The normalisation and output stay in float32."""
         for module in self.children():
             module.to(dtype)
         self._body_dtype = dtype
