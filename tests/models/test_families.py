@@ -12,18 +12,8 @@ from coteach.inference.engines import OnnxEngine
 from coteach.models.graphs import trace_backbone
 from coteach.models.trunk import Backbone
 
-
-def build_mobilenet():
-    """Keep the stem and the first block, with its squeeze-and-excitation and hard sigmoid."""
-    model = timm.create_model("mobilenetv3_small_050", num_classes=0)
-    model.blocks = model.blocks[:1]
-    model.conv_head = torch.nn.Conv2d(8, 8, 1)
-    return model
-
-
 create_model = functools.partial(timm.create_model, num_classes=0)
 FAMILIES = {
-    "mobilenet": build_mobilenet,
     "convnext": lambda: create_model("convnextv2_atto", depths=(1, 0, 0, 0), dims=(8,) * 4),
     "nfnet": lambda: nfnet.NormFreeNet(
         nfnet.NfCfg((1,), (16,), stem_type="7x7", stem_chs=8, same_padding=True), num_classes=0
@@ -43,26 +33,39 @@ class Concatenation(torch.nn.ModuleList):
         return torch.cat([model(images) for model in self], 1)
 
 
-@pytest.fixture(scope="module")
-def outputs():
-    """Each family's features from torch, and from the graph at batch sizes 3 and 1. The families
-    share one export, because its fixed cost exceeds that of a small model."""
-    torch.manual_seed(0)
-    models = Concatenation(build() for build in FAMILIES.values())
-    backbone = Backbone(models, 32, 0, [0.5] * 3, [0.25] * 3).eval()
+def compute_outputs(body):
+    """Return the features from torch, and from the graph at batch sizes 3 and 1."""
+    backbone = Backbone(body, 32, 0, [0.5] * 3, [0.25] * 3).eval()
     pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
     with torch.no_grad():
-        widths = [model(torch.zeros(1, 3, 32, 32)).shape[1] for model in models]
-        results = [backbone(pixels).numpy()]
+        expected = backbone(pixels).numpy()
     session = OnnxEngine(trace_backbone(backbone).SerializeToString(), 3).session
-    results += [session.run(None, {"pixels": pixels[:size].numpy()})[0] for size in (3, 1)]
-    parts = [np.split(result, np.cumsum(widths)[:-1], axis=1) for result in results]
+    return expected, *(session.run(None, {"pixels": pixels[:n].numpy()})[0] for n in (3, 1))
+
+
+def check_outputs(expected, batched, single):
+    tolerance = 1e-3 * expected.std(0).max()
+    np.testing.assert_allclose(batched, expected, atol=tolerance)
+    np.testing.assert_allclose(single, expected[:1], atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def outputs():
+    """The families share one export, because its fixed cost exceeds that of a small model."""
+    torch.manual_seed(0)
+    models = Concatenation(build() for build in FAMILIES.values()).eval()
+    widths = [model(torch.zeros(1, 3, 32, 32)).shape[1] for model in models]
+    parts = [np.split(array, np.cumsum(widths)[:-1], axis=1) for array in compute_outputs(models)]
     return dict(zip(FAMILIES, zip(*parts, strict=True), strict=True))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_graph_matches_torch_for_any_batch_size(family, outputs):
-    expected, batched, single = outputs[family]
-    tolerance = 1e-3 * expected.std(0).max()
-    np.testing.assert_allclose(batched, expected, atol=tolerance)
-    np.testing.assert_allclose(single, expected[:1], atol=tolerance)
+    check_outputs(*outputs[family])
+
+
+def test_a_mobilenet_whose_output_node_belongs_to_no_submodule():
+    torch.manual_seed(0)
+    model = create_model("mobilenetv3_small_050")
+    model.blocks, model.conv_head = model.blocks[:1], torch.nn.Conv2d(8, 8, 1)
+    check_outputs(*compute_outputs(model))
