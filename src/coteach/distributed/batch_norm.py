@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def synchronise_batch_norm(network: nn.Module, device: torch.device) -> None:
-    """In place. torch's SyncBatchNorm runs on GPUs only."""
+    """Converts the layers of `network` in place. torch's SyncBatchNorm runs on GPUs only."""
     if device.type == "cuda":
         from timm.layers import convert_sync_batchnorm  # torch's drops timm's fused activations.
 

@@ -22,7 +22,7 @@ def get_rank_slice(count: int, rank: int | None = None) -> slice:
 
 
 def gather_rows(local: Tensor, count: int) -> Tensor:
-    """The `count` rows of which each rank holds its slice. Gradients flow back to their owner."""
+    """Gathers `count` rows from the ranks' slices. Each rank gets the gradient of its slice."""
     return local if get_world_size() == 1 else _GatherRows.apply(local, count)
 
 
@@ -64,7 +64,7 @@ class _GatherRows(torch.autograd.Function):
 
 
 def average_over_ranks(tensors: Sequence[Tensor]) -> None:
-    """In place, in one message."""
+    """Averages `tensors` in place, with one all-reduce."""
     if get_world_size() > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors]) / get_world_size()
         dist.all_reduce(flat)

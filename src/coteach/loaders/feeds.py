@@ -12,7 +12,7 @@ from coteach.auditing.scaling import MIN_EMBEDDING_WIDTH
 from coteach.distributed.ranks import Inputs
 
 FEATURE_JITTER = 0.5  # of each feature's standard deviation
-SMALL_SET = 3000  # Fewer samples get more jitter, up to about twice as much.
+MIN_ROWS_FOR_BASE_JITTER = 3000  # Fewer samples get more jitter, up to about twice as much.
 
 
 class Batch(NamedTuple):
@@ -27,7 +27,7 @@ class Feed(Protocol):
     def iterate_batches(
         self, batch_indices: Sequence[np.ndarray], views: int = 0, seed: int = 0
     ) -> Iterator[Batch]:
-        """`views` augmentations of each batch of rows, or with 0 the rows as they are."""
+        """Yields `views` augmentations of each batch, or one unaugmented view if it is 0."""
 
 
 class FeatureFeed:
@@ -38,7 +38,7 @@ class FeatureFeed:
         self.features, self.rows = features, rows
         self.unreadable: dict[int, str] = {}
         self._jitter = torch.empty(0)
-        self._strength = jitter * min(2.2, max(1, (SMALL_SET / len(rows)) ** 0.5))
+        self._strength = jitter * min(2.2, max(1, (MIN_ROWS_FOR_BASE_JITTER / len(rows)) ** 0.5))
         if features.shape[1] < MIN_EMBEDDING_WIDTH:  # A few columns have no redundancy.
             self._strength = jitter * features.shape[1] / MIN_EMBEDDING_WIDTH
 
@@ -53,12 +53,12 @@ class FeatureFeed:
             )
 
     def _add_jitter(self, features: Tensor, random: np.random.Generator) -> Tensor:
-        """Adds a random window on a fixed noise buffer, since sampling costs more than a step."""
-        size, slack = features.numel(), 2**20
-        if len(self._jitter) < size + slack:
-            noise = np.random.default_rng(0).standard_normal(size + slack, np.float32)
+        """Adds a random slice of a fixed noise buffer, since sampling costs more than a step."""
+        size, max_offset = features.numel(), 2**20
+        if len(self._jitter) < size + max_offset:
+            noise = np.random.default_rng(0).standard_normal(size + max_offset, np.float32)
             self._jitter = torch.from_numpy(self._strength * noise)
-        start = int(random.integers(slack))
+        start = int(random.integers(max_offset))
         return features + self._jitter[start : start + size].view_as(features)
 
 

@@ -19,7 +19,7 @@ MAX_CONSECUTIVE_FAILURES = 200
 
 
 def get_resident_budget(device: torch.device) -> int:
-    """In bytes. Every rank gathers the whole set through host memory, so more ranks get less."""
+    """Returns bytes. Every rank gathers all images through host memory, so the ranks divide it."""
     if device.type != "cuda":
         return MAX_RESIDENT_HOST_BYTES
     return int(MAX_RESIDENT_DEVICE_SHARE * torch.cuda.mem_get_info(device)[0] / get_world_size())
@@ -126,5 +126,5 @@ def _load_on_ranks(
 
 
 def _draw_augmentations(rows: np.ndarray, views: int, seed: int) -> np.ndarray:
-    """(rows, views, 3) for the whole batch, so that augmentation does not depend on the ranks."""
+    """Returns (rows, views, 3) for the global batch, which is independent of the world size."""
     return np.random.default_rng([seed, rows[0]]).random((len(rows), views, 3))

@@ -1,4 +1,4 @@
-"""Images from their sources to the device, for training, extraction and `predict`."""
+"""Reads, decodes and uploads images, for training, feature extraction and `predict`."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from coteach.loaders.transforms import PackedImages
 from coteach.parallel import count_cores, create_process_pool
 
 CHUNK_SIZE = 64
-# Threads contend for the GIL in Pillow's Python code. Processes repay their start from these sizes.
+# Threads contend for the GIL in Pillow's Python code. From these sizes, processes are faster.
 MIN_CORES_FOR_PROCESSES, MIN_IMAGES_FOR_PROCESSES = 4, 2000
 
 
@@ -54,11 +54,11 @@ class ImageLoader:
             self._directory.cleanup()
 
     def get_prefetch_count(self, batch_size: int) -> int:
-        """Enough batches to give every worker two chunks."""
+        """Returns the number of batches that gives every worker two chunks."""
         return 1 + math.ceil(2 * count_cores() / math.ceil(batch_size / CHUNK_SIZE))
 
     def load_batch(self, items: Sequence[Item]) -> tuple[PackedImages, dict[int, str]]:
-        """The readable images, and reasons for the others by position. A GPU resizes them."""
+        """Returns the readable images, and errors by index. On a GPU, resizing is deferred."""
         return self._load(items, is_streamed=self.device.type == "cuda")
 
     def load_resident(self, items: Sequence[Item]) -> tuple[PackedImages, dict[int, str]]:

@@ -27,7 +27,7 @@ class PackedImages(NamedTuple):
 
 
 def crop_centres(images: PackedImages, size: int) -> Tensor:
-    """(N, size, size, 3) bytes."""
+    """Returns (N, size, size, 3) bytes."""
     corners = (images.shapes[:, 2:] - size) // 2
     return _crop(images, size, corners, np.zeros(len(corners), bool))
 
@@ -41,7 +41,7 @@ def crop_randomly(
 
 
 def _crop(images: PackedImages, size: int, corners: np.ndarray, is_flipped: np.ndarray) -> Tensor:
-    """`corners` are in the resized images. Whatever lies outside them is zero."""
+    """`corners` are in the resized images. Pixels outside an image are zero."""
     pixels, device = images.pixels, images.pixels.device
     if not len(corners):
         return pixels.new_empty(0, size, size, 3)
@@ -70,11 +70,11 @@ def _crop(images: PackedImages, size: int, corners: np.ndarray, is_flipped: np.n
 def _compute_bicubic_weights(
     positions: Tensor, length: Tensor, resized_length: Tensor, max_length: int
 ) -> Tensor:
-    """(N, size, max_length): Pillow's antialiased bicubic filter, at `positions` along one axis."""
+    """Returns Pillow's antialiased bicubic filter at `positions`, as (N, size, max_length)."""
     scale, inputs = length / resized_length, torch.arange(max_length, device=positions.device)
     support = scale.clamp(min=1)
     centres = (positions + 0.5) * scale / support
-    # Padding is moved out of the filter's reach.
+    # Padding is moved outside the filter's support.
     coordinates = ((inputs + 0.5) / support).masked_fill(inputs >= length, -1e4)
     t = (coordinates[:, None] - centres[..., None]).abs_().clamp_(max=2)
     # Keys' cubic with a = −0.5, as a sum of truncated powers.

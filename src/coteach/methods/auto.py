@@ -1,7 +1,7 @@
 """The default: the paper's two stages, trained on the audit's posterior.
 
 Stage 1 fits each network to the audit's posterior in place of the given label. In stage 2 each
-network picks the small-loss share for its peer, as in the paper. The rest of the batch is not
+network selects the small-loss samples for its peer, as in the paper. The rest of the batch is not
 discarded: its target is the mean of the ranking network's prediction and the posterior.
 """
 
@@ -21,7 +21,7 @@ from coteach.models.network import Mask
 
 PEER_WEIGHT = 0.5  # of the ranking network's prediction, in the target of a rejected sample
 MIN_EFFECTIVE_CLASS_SIZE = 8
-ENOUGH_SAMPLES = 600_000  # for a head, over all its epochs
+TARGET_SAMPLE_COUNT = 600_000  # for a head, over all its epochs
 LARGE_BATCH_SIZE = 1536
 
 
@@ -47,11 +47,11 @@ class Auto(NestedCoteaching):
         defaults = super().get_defaults(mode, sample_count, class_count)
         if mode != "frozen":
             return defaults
-        epochs = min(3, math.ceil(ENOUGH_SAMPLES / sample_count))
+        epochs = min(3, math.ceil(TARGET_SAMPLE_COUNT / sample_count))
         defaults = defaults._replace(epochs=epochs, adamw_rate=6e-3)
         if class_count <= MAX_FEW_CLASSES:
             min_steps = 250 + 4 * class_count
-            # Where one epoch has more than enough steps, larger ones cost less for each sample.
+            # Where one epoch exceeds `min_steps`, larger batches cost less per sample.
             batch_size = LARGE_BATCH_SIZE if epochs == 1 else defaults.batch_size
             return defaults._replace(batch_size=batch_size, min_steps=min_steps, weight_decay=0.3)
         return defaults._replace(
@@ -73,7 +73,7 @@ class Auto(NestedCoteaching):
             self.all_targets *= task.sample_weights[:, None]
 
     def smooth_posterior(self) -> Tensor:
-        """The smoothed posterior, with very small classes upweighted so that they are learned."""
+        """Returns the smoothed posterior. Very small classes are upweighted."""
         posterior, smoothing = self.task.posterior, self.label_smoothing
         assert posterior is not None
         sizes = posterior.sum(0).clamp(min=1)
@@ -97,14 +97,15 @@ class Auto(NestedCoteaching):
 
     def compute_peer_loss(self, step: Step, ranker: Learner, peer: Learner, mask: Mask) -> Tensor:
         logits = ranker.predict(step.inputs, Mask(ranker.k_star))
-        audited = self.compute_targets(step)
-        chosen = small_loss(sample_losses(logits, step.labels), self.plan.forget_rate, step.trusted)
-        opinion, weights = logits.softmax(1), self.task.sample_weights
+        posterior_targets = self.compute_targets(step)
+        losses = sample_losses(logits, step.labels)
+        selected = small_loss(losses, self.plan.forget_rate, step.trusted)
+        ranker_probabilities, weights = logits.softmax(1), self.task.sample_weights
         if weights is not None:
-            opinion = opinion * weights.index_select(0, step.indices)[:, None]
-        targets = audited.lerp(opinion, PEER_WEIGHT)
-        targets.index_copy_(0, chosen, audited.index_select(0, chosen))
-        step.kept = len(chosen) / len(logits)
+            ranker_probabilities *= weights.index_select(0, step.indices)[:, None]
+        targets = posterior_targets.lerp(ranker_probabilities, PEER_WEIGHT)
+        targets.index_copy_(0, selected, posterior_targets.index_select(0, selected))
+        step.kept = len(selected) / len(logits)
         return cross_entropy(peer(step.inputs, mask), targets)
 
 

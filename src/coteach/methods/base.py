@@ -1,7 +1,7 @@
-"""What a method is: phases, each with a loss for a step and perhaps a pass after an epoch.
+"""The interface of a method: a list of phases, each with a loss and optional epoch callbacks.
 
-A method sees the whole batch. It passes inputs to a network, or indexes them to get a tensor.
- The loop deals with devices, ranks and files.
+A loss receives the global batch. It passes the inputs to a network, or indexes them to get a
+tensor. The training loop handles devices, ranks and files.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,12 +31,12 @@ class Learner(Protocol):
     def __call__(
         self, inputs: Inputs, mask: Mask = ALL_CHANNELS, weights: Weights | None = None
     ) -> Tensor:
-        """Logits in training mode, with `weights` in place of the network's own if given."""
+        """Returns logits in training mode. `weights`, if given, replace the parameters."""
 
     def predict(
         self, inputs: Inputs, mask: Mask = ALL_CHANNELS, weights: Weights | None = None
     ) -> Tensor:
-        """Logits in evaluation mode, with no gradient."""
+        """Returns logits in evaluation mode, without gradients."""
 
     def draw_mask(self, random: np.random.Generator, both: bool = False) -> Mask: ...
 
@@ -46,11 +46,11 @@ class Learner(Protocol):
 
 
 class Epoch(Protocol):
-    """The run between two epochs. Passes are over every training sample, unaugmented."""
+    """The argument of an epoch callback. It evaluates every training sample, unaugmented."""
 
     @property
     def number(self) -> int:
-        """How many of the phase's epochs are done."""
+        """The number of completed epochs in this phase."""
 
     def compute_logits(self, network: int = 0) -> Tensor: ...
 
@@ -59,14 +59,16 @@ class Epoch(Protocol):
 
 @dataclass
 class Step:
+    """The argument of a loss: one batch, and the networks to train on it."""
+
     networks: Sequence[Learner]  # those that the phase trains
-    views: Sequence[Inputs]  # the batch, under as many augmentations as the phase asked for
+    views: Sequence[Inputs]  # `Phase.views` augmentations of the batch
     labels: Tensor
-    indices: Tensor  # positions in the training set
+    indices: Tensor  # into the training set
     trusted: np.ndarray  # reviewed samples, which no selection may drop
-    epoch: int  # how many of the phase's epochs are done
+    epoch: int  # the number of completed epochs in this phase
     random: np.random.Generator  # the same on every rank
-    kept: Tensor | float = 1.0  # the share that the loss trained on, for the log
+    kept: Tensor | float = 1.0  # the selected fraction of the batch, for the metrics
 
     @property
     def inputs(self) -> Inputs:
@@ -75,24 +77,28 @@ class Step:
 
 @dataclass(frozen=True)
 class Phase:
+    """A sequence of epochs with one loss, one schedule and one optimiser."""
+
     name: str  # It seeds the phase, and names its stage-1 file and its metrics.
     schedule: Schedule
     loss: Callable[[Step], Tensor]
     networks: tuple[int, ...] = (0,)
     after_epoch: Callable[[Epoch], None] | None = None
     at_end: Callable[[Epoch], None] | None = None
-    fresh: bool = False  # start from new weights
+    fresh: bool = False  # reinitialise the weights first
     keep_best: bool = True  # end on the epoch with the best validation accuracy, not the last
     shareable: bool = False  # stage 1: independent of other phases, and reusable by other runs
     views: int = 1
-    # The loss has fixed shapes, and uses neither `step.epoch` nor `step.random` but to draw masks.
-    # Its step can then be a CUDA graph.
+    # The loss has fixed shapes, uses `step.random` only to draw masks, and never `step.epoch`.
+    # Its step can then be captured as a CUDA graph.
     static: bool = False
     rows: np.ndarray | None = None  # the samples that it trains on; by default all
 
 
 @dataclass(frozen=True)
 class Task:
+    """The hyperparameters and the per-sample tensors of the training set."""
+
     plan: Plan
     class_count: int
     labels: Tensor
@@ -102,12 +108,18 @@ class Task:
 
 
 class Method:
+    """The base class of training methods. A subclass implements `phases`.
+
+    Args:
+        task: The hyperparameters and the training labels.
+    """
+
     network_count: ClassVar[int] = 1
     regulariser: ClassVar[Regulariser] = "none"
     needs_noise_rate: ClassVar[bool] = False
     stage1_targets: ClassVar[Literal["labels", "posterior"]] = "labels"
     searchable: ClassVar[bool] = True  # whether `compare` may tune it on held-out labels
-    # A cheap stand-in, trained on part of the data, on which the confidence is calibrated.
+    # A cheaper method that is trained on a subset, to fit the temperature on the other samples.
     replica: ClassVar["type[Method] | None"] = None
 
     @classmethod
@@ -141,16 +153,16 @@ class Method:
         return {}
 
     def phases(self) -> list[Phase]:
+        """Returns the phases in training order."""
         raise NotImplementedError
 
     def count_epochs(self, share: float) -> int:
-        """A share of the run, as a count of at least one."""
+        """Converts `share` of stage 1's epochs to a count of at least one."""
         return max(1, round(share * self.plan.stage1.epochs))
 
     def get_one_hot_labels(self) -> Tensor:
-        """The given labels, one-hot."""
         return torch.nn.functional.one_hot(self.task.labels, self.task.class_count).float()
 
     def restore_trusted_labels(self, targets: Tensor) -> Tensor:
-        """Soft `targets` for every sample, with the reviewed labels put back."""
+        """Returns `targets`, (N, classes), with one-hot labels in the reviewed rows."""
         return torch.where(self.task.trusted[:, None], self.get_one_hot_labels(), targets)

@@ -6,7 +6,7 @@ from torch import Tensor
 from coteach.methods.base import Method, Phase, Step
 from coteach.methods.losses import sample_losses, small_loss
 
-RAMP = 10 / 200
+RAMP_SHARE = 10 / 200
 
 
 class Coteaching(Method):
@@ -17,11 +17,11 @@ class Coteaching(Method):
         return [Phase("coteaching", self.plan.stage1, self.compute_loss, (0, 1))]
 
     def get_forget_rate(self, step: Step) -> float:
-        return self.plan.forget_rate * min(1, step.epoch / self.count_epochs(RAMP))
+        return self.plan.forget_rate * min(1, step.epoch / self.count_epochs(RAMP_SHARE))
 
     def compute_loss(self, step: Step) -> Tensor:
         first, second = (sample_losses(net(step.inputs), step.labels) for net in step.networks)
-        by_first = small_loss(first, self.get_forget_rate(step), step.trusted)
-        by_second = small_loss(second, self.get_forget_rate(step), step.trusted)
-        step.kept = len(by_first) / len(first)
-        return first[by_second].mean() + second[by_first].mean()
+        first_selection = small_loss(first, self.get_forget_rate(step), step.trusted)
+        second_selection = small_loss(second, self.get_forget_rate(step), step.trusted)
+        step.kept = len(first_selection) / len(first)
+        return first[second_selection].mean() + second[first_selection].mean()

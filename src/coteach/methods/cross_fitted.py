@@ -1,4 +1,4 @@
-"""The two stages of `auto` with the data halved, so that each network can judge the other's half.
+"""The two stages of `auto` with two-fold cross-fitting, so that all rankings are out of fold.
 
 In stage 1 each network trains on its own half. In stage 2 its peer, which has never trained on
 those samples, ranks them for it.

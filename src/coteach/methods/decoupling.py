@@ -5,7 +5,7 @@ from torch import Tensor
 from coteach.methods.base import Method, Phase, Step
 from coteach.methods.losses import compute_masked_mean, sample_losses
 
-WARM_UP = 0.2
+WARM_UP_SHARE = 0.2
 
 
 class Decoupling(Method):
@@ -17,8 +17,8 @@ class Decoupling(Method):
     def compute_loss(self, step: Step) -> Tensor:
         first, second = (network(step.inputs) for network in step.networks)
         losses = sample_losses(first, step.labels) + sample_losses(second, step.labels)
-        if step.epoch < self.count_epochs(WARM_UP):
+        if step.epoch < self.count_epochs(WARM_UP_SHARE):
             return losses.mean()
-        chosen = (first.argmax(1) != second.argmax(1)) | self.task.trusted[step.indices]
-        step.kept = chosen.float().mean()
-        return compute_masked_mean(losses, chosen)
+        is_selected = (first.argmax(1) != second.argmax(1)) | self.task.trusted[step.indices]
+        step.kept = is_selected.float().mean()
+        return compute_masked_mean(losses, is_selected)

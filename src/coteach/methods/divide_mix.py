@@ -14,9 +14,9 @@ from coteach.methods.losses import (
     sample_losses,
 )
 
-WARM_UP, RAMP = 10 / 300, 16 / 300
-TEMPERATURE, MIXUP, UNLABELLED_WEIGHT = 0.5, 4.0, 25.0
-LOW_NOISE = 0.25  # The authors drop the unlabelled loss at 20% noise and use it from 50%.
+WARM_UP_SHARE, RAMP_SHARE = 10 / 300, 16 / 300
+TEMPERATURE, MIXUP_ALPHA, UNLABELLED_WEIGHT = 0.5, 4.0, 25.0
+MAX_LOW_NOISE_RATE = 0.25  # The authors drop the unlabelled loss at 20% noise and use it from 50%.
 
 
 class DivideMix(Method):
@@ -39,10 +39,10 @@ class DivideMix(Method):
         ]
 
     def divide_samples(self, epoch: Epoch) -> None:
-        """A two-part mixture on each network's losses tells its peer which labels are clean."""
+        """A Gaussian mixture on each network's losses gives its peer P(label is clean)."""
         from sklearn.mixture import GaussianMixture
 
-        if epoch.number < self.count_epochs(WARM_UP):
+        if epoch.number < self.count_epochs(WARM_UP_SHARE):
             return
         for network, peer in ((0, 1), (1, 0)):
             losses = sample_losses(epoch.compute_logits(network), self.task.labels)
@@ -55,7 +55,7 @@ class DivideMix(Method):
             )
 
     def compute_loss(self, step: Step) -> Tensor:
-        if step.epoch < self.count_epochs(WARM_UP):
+        if step.epoch < self.count_epochs(WARM_UP_SHARE):
             predicted = [network(step.inputs).log_softmax(1) for network in step.networks]
             penalty = float(self.plan.asymmetric_noise)  # on confidence
             losses = [
@@ -79,11 +79,11 @@ class DivideMix(Method):
         ]
         return torch.stack(losses).sum()
 
-    def compute_targets(self, step: Step, clean: Tensor, own: Tensor, both: Tensor) -> Tensor:
-        """Co-refinement for the labelled, co-guessing for the rest, then sharpening."""
+    def compute_targets(self, step: Step, clean: Tensor, own: Tensor, guess: Tensor) -> Tensor:
+        """Co-refines the labelled samples, co-guesses the unlabelled ones, and sharpens both."""
         w = clean[:, None]
         refined = w * one_hot(step.labels, self.task.class_count) + (1 - w) * own
-        sharpened = torch.where(w > 0.5, refined, both) ** (1 / TEMPERATURE)
+        sharpened = torch.where(w > 0.5, refined, guess) ** (1 / TEMPERATURE)
         result: Tensor = sharpened / sharpened.sum(1, keepdim=True)
         return result
 
@@ -92,15 +92,16 @@ class DivideMix(Method):
     ) -> Tensor:
         inputs = torch.cat([view[:] for view in step.views]).float()
         targets, labelled = targets.repeat(2, 1), labelled.repeat(2)
-        share = step.random.beta(MIXUP, MIXUP)
-        share = max(share, 1 - share)
+        mix_weight = step.random.beta(MIXUP_ALPHA, MIXUP_ALPHA)
+        mix_weight = max(mix_weight, 1 - mix_weight)
         partners = copy_to_device(step.random.permutation(len(inputs)), inputs)
-        logits = network(inputs[partners].lerp(inputs, share))
-        targets = targets[partners].lerp(targets, share)
+        logits = network(inputs[partners].lerp(inputs, mix_weight))
+        targets = targets[partners].lerp(targets, mix_weight)
 
-        ramp = min(1, (step.epoch + 1 - self.count_epochs(WARM_UP)) / self.count_epochs(RAMP))
-        heavy_noise = self.plan.forget_rate > LOW_NOISE and not self.plan.asymmetric_noise
-        weight = ramp * UNLABELLED_WEIGHT * heavy_noise
+        epochs_after_warm_up = step.epoch + 1 - self.count_epochs(WARM_UP_SHARE)
+        ramp = min(1, epochs_after_warm_up / self.count_epochs(RAMP_SHARE))
+        is_high_noise = self.plan.forget_rate > MAX_LOW_NOISE_RATE
+        weight = ramp * UNLABELLED_WEIGHT * (is_high_noise and not self.plan.asymmetric_noise)
         return (
             compute_masked_mean(sample_losses(logits, targets), labelled)
             + weight

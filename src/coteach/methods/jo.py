@@ -11,14 +11,14 @@ from coteach.methods.losses import compute_entropy, compute_prior_penalty
 
 # (α, β): the weights of the class prior term and of the entropy
 SYMMETRIC_WEIGHTS, ASYMMETRIC_WEIGHTS = (1.2, 0.8), (0.8, 0.4)
-RELABEL_FROM, MEMORY = 70 / 200, 10 / 200
+RELABEL_START_SHARE, HISTORY_SHARE = 70 / 200, 10 / 200
 
 
 class JointOptimization(Method):
     def create_state(self) -> dict[str, Tensor]:
         given = self.get_one_hot_labels()
         self.prior = given.mean(0)
-        return {"targets": given, "recent": given.repeat(self.count_epochs(MEMORY), 1, 1)}
+        return {"targets": given, "recent": given.repeat(self.count_epochs(HISTORY_SHARE), 1, 1)}
 
     def phases(self) -> list[Phase]:
         constant = replace(self.plan.stage1, milestones=())
@@ -45,7 +45,7 @@ class JointOptimization(Method):
     def update_targets(self, epoch: Epoch) -> None:
         recent = self.state["recent"]
         recent[epoch.number % len(recent)] = epoch.compute_logits().softmax(1)
-        if epoch.number >= self.count_epochs(RELABEL_FROM):
+        if epoch.number >= self.count_epochs(RELABEL_START_SHARE):
             self.state["targets"] = self.restore_trusted_labels(recent.mean(0))
 
     def compute_final_loss(self, step: Step) -> Tensor:

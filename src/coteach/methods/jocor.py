@@ -7,16 +7,16 @@ from coteach.methods.base import Step
 from coteach.methods.coteaching import Coteaching
 from coteach.methods.losses import compute_kl, sample_losses, small_loss
 
-AGREEMENT = 0.85
+AGREEMENT_WEIGHT = 0.85
 
 
 class JoCoR(Coteaching):
     def compute_loss(self, step: Step) -> Tensor:
         first, second = (network(step.inputs).log_softmax(1) for network in step.networks)
-        fit = sample_losses(first, step.labels) + sample_losses(second, step.labels)
-        joint = (1 - AGREEMENT) * fit + AGREEMENT * (
+        supervised = sample_losses(first, step.labels) + sample_losses(second, step.labels)
+        joint = (1 - AGREEMENT_WEIGHT) * supervised + AGREEMENT_WEIGHT * (
             compute_kl(first, second) + compute_kl(second, first)
         )
-        chosen = small_loss(joint, self.get_forget_rate(step), step.trusted)
-        step.kept = len(chosen) / len(joint)
-        return joint[chosen].mean()
+        selected = small_loss(joint, self.get_forget_rate(step), step.trusted)
+        step.kept = len(selected) / len(joint)
+        return joint[selected].mean()

@@ -11,9 +11,10 @@ from coteach.methods.base import Method, Phase, Step
 from coteach.methods.losses import compute_entropy, compute_kl, compute_plain_loss
 
 ALPHA, BETA = 0.4, 0.1
-LABEL_STEP = 600 / 128 / 10  # The authors' step, for a mean over 128 samples and 10 classes.
+# The authors' rate is for a mean over 128 samples and 10 classes.
+LABEL_LEARNING_RATE = 600 / 128 / 10
 LABEL_EPOCHS = 130
-SHARES = 70 / 320, LABEL_EPOCHS / 320, 120 / 320
+PHASE_SHARES = 70 / 320, LABEL_EPOCHS / 320, 120 / 320
 
 
 class Pencil(Method):
@@ -21,7 +22,7 @@ class Pencil(Method):
         return {"label_logits": 10 * self.get_one_hot_labels()}
 
     def phases(self) -> list[Phase]:
-        first, second, third = map(self.count_epochs, SHARES)
+        first, second, third = map(self.count_epochs, PHASE_SHARES)
         constant = replace(self.plan.stage1, milestones=())
         return [
             Phase("plain", replace(constant, epochs=first), compute_plain_loss, keep_best=False),
@@ -54,9 +55,9 @@ class Pencil(Method):
         """
         initial = logits = self.state["label_logits"][step.indices]
         attractor = predicted + ALPHA * one_hot(step.labels, self.task.class_count)
-        # A shorter run takes as many steps in all. One larger step would diverge.
-        for _ in range(max(1, round(LABEL_EPOCHS / self.count_epochs(SHARES[1])))):
-            logits = logits - LABEL_STEP * ((1 + ALPHA) * logits.softmax(1) - attractor)
+        # A shorter run takes the same total number of steps. One larger step would diverge.
+        for _ in range(max(1, round(LABEL_EPOCHS / self.count_epochs(PHASE_SHARES[1])))):
+            logits = logits - LABEL_LEARNING_RATE * ((1 + ALPHA) * logits.softmax(1) - attractor)
         logits = torch.where(self.task.trusted[step.indices, None], initial, logits)
         self.state["label_logits"][step.indices] = logits
         return logits

@@ -34,7 +34,7 @@ class CrossEntropy(Method):
 
 
 class Dropout(CrossEntropy):
-    """Ordinary dropout (Srivastava et al., 2014) where Nested Dropout would sit."""
+    """Ordinary dropout (Srivastava et al., 2014) in place of Nested Dropout."""
 
     regulariser = "dropout"
 
@@ -73,9 +73,9 @@ class CeCoteaching(PlainEnsemble):
             inputs, labels = step.inputs[part], step.labels[part]
             channels = Mask(ranker.k_star) if self.plan.rank_channels == "k-star" else ALL_CHANNELS
             ranking = sample_losses(ranker.predict(inputs, channels), labels)
-            chosen = small_loss(ranking, self.plan.forget_rate, step.trusted[part])
-            losses.append(cross_entropy(peer(inputs[chosen], mask), labels[chosen]))
-            kept.append(len(chosen) / len(labels))
+            selected = small_loss(ranking, self.plan.forget_rate, step.trusted[part])
+            losses.append(cross_entropy(peer(inputs[selected], mask), labels[selected]))
+            kept.append(len(selected) / len(labels))
         step.kept = sum(kept) / 2
         return torch.stack(losses).sum()
 

@@ -1,4 +1,4 @@
-"""From labelled inputs to a trained model."""
+"""Splits labelled inputs, trains a method's networks, and calibrates their ensemble."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -68,7 +68,10 @@ def fit_networks(
     store: Store,
     method: type[Method] | None = None,
 ) -> FitResult:
-    """`method` replaces the one that `settings` names."""
+    """Trains an ensemble, from the checkpoint in `store` if it has one.
+
+    `method` overrides `settings.method`.
+    """
     method, auditor = method or get_method(settings.method), labels.auditor
     training, held_out, validation, validated_on = _split_inputs(labels, settings, method)
     weights = labels.sample_weights
@@ -121,17 +124,19 @@ def fit_networks(
 def _fit_temperature(
     model: Ensemble, mode: FrozenMode, labels: Labels, settings: Settings, method: type[Method]
 ) -> float:
-    """`model` has seen every sample, so a replica that has not stands in for it. In a single epoch
-    it has memorised none."""
+    """Returns the logit scale. `model` was trained on every sample, so a replica is trained
+    without the calibration rows. After one epoch `model` has memorised nothing, and is used itself.
+    """
     assert labels.auditor is not None
     rows = np.flatnonzero(labels.training >= 0)
     share = min(CALIBRATION_SHARE, MAX_AUDIT_VALIDATION_ROWS / len(rows))
-    held = rows[select_holdout(labels.training[rows], labels.groups[rows], share, settings.seed)]
-    if not len(held):
+    is_held_out = select_holdout(labels.training[rows], labels.groups[rows], share, settings.seed)
+    held_out = rows[is_held_out]
+    if not len(held_out):
         return 1
     if settings.epochs != 1:
         training = labels.training.copy()
-        training[held] = -1
+        training[held_out] = -1
         rest = replace(labels, training=training, class_weights=None, sample_weights=None)
         settings = replace(settings, schedule_scale=1 / (1 - share))  # as many steps as `model`
         with progress.suppress_messages():
@@ -139,8 +144,8 @@ def _fit_temperature(
     head = copy.deepcopy(model)
     head.scaler = torch.nn.Identity()
     with torch.inference_mode():
-        probabilities = head(torch.from_numpy(mode.features[held]))
-    return fit_logit_scale(probabilities, labels.auditor.posterior_[held])
+        probabilities = head(torch.from_numpy(mode.features[held_out]))
+    return fit_logit_scale(probabilities, labels.auditor.posterior_[held_out])
 
 
 def _split_inputs(labels: Labels, settings: Settings, method: type[Method]) -> Split:

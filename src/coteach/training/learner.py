@@ -1,4 +1,4 @@
-"""A network as a method sees it: on its device, in its precision, shared among the ranks."""
+"""The `Learner` protocol for a network: device placement, autocast and data parallelism."""
 
 import functools
 import inspect
@@ -30,7 +30,7 @@ class NetworkLearner:
     def __init__(self, network: Network, device: torch.device, precision: str) -> None:
         self.network, self.device, self.precision = network, device, precision
         has_trunk = not isinstance(network.trunk, nn.Identity)
-        # Short of a whole backbone, it is quicker for every rank to do all the work.
+        # Without a whole backbone, communication would cost more than replicated computation.
         self.is_sharded = isinstance(network.trunk, Backbone) and get_world_size() > 1
         self.is_static = has_trunk and device.type != "mps" and precision != "float16"
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -114,7 +114,7 @@ class NetworkLearner:
         )
 
     def _map_rows(self, function: Callable[[Tensor], Tensor], inputs: Inputs) -> Tensor:
-        """`function` of the whole batch, of which this rank computes its slice."""
+        """Applies `function` to this rank's slice, and returns the rows of all ranks."""
         count, local = len(inputs), ranks.get_rank_slice(len(inputs))
         with autocast(self.device, self.precision):
             if not self.is_sharded:

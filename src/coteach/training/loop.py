@@ -79,10 +79,10 @@ class Loop:
                 self.position.phase + len(group), history=self.position.history
             )
             self.best, optimizer_states = {}, {}
-            self._save_checkpoint([], always=True)
+            self._save_checkpoint([], force=True)
 
     def _select_group(self, remaining: Sequence[Phase]) -> list[Phase]:
-        """The next phase, with any that train concurrently. A resumed group stays as it was."""
+        """Returns the next phases that train concurrently. A resumed group is unchanged."""
         if self.position.epoch == 0 and can_train_concurrently(self.learners[0]):
             independent = list(itertools.takewhile(lambda phase: phase.shareable, remaining))
             self.position.concurrent_best_accuracies = [-1.0] * len(independent[1:])
@@ -127,7 +127,7 @@ class Loop:
         return PhaseTrainer(phase, self.method.task, learners, self.feed, self.settings)
 
     def _finish_epoch(self, trainer: PhaseTrainer, best_accuracy: float) -> float:
-        """Validate, and run the method's own pass. Returns the best accuracy so far."""
+        """Validates, and calls `phase.after_epoch`. Returns the best accuracy so far."""
         phase, number = trainer.phase, trainer.metrics["epoch"]
         if number <= 0:  # warm-up
             return best_accuracy
@@ -165,12 +165,12 @@ class Loop:
             self.position.history += found[1]
         return bool(found)
 
-    def _save_checkpoint(self, trainers: Sequence[PhaseTrainer], always: bool = False) -> None:
-        """After every epoch, unless that would take too large a share of the time."""
+    def _save_checkpoint(self, trainers: Sequence[PhaseTrainer], force: bool = False) -> None:
+        """Unless `force`, saves are throttled to `MAX_CHECKPOINT_TIME_SHARE` of the time."""
         for rank_failures in distributed.gather_objects(dict(self.feed.unreadable)):
             self.feed.unreadable.update(rank_failures)
         start_time = time.monotonic()
-        is_due = always or start_time >= self.next_save_time
+        is_due = force or start_time >= self.next_save_time
         if is_due and distributed.get_rank() == 0 and self.store.directory:
             groups = self._copy_networks(range(len(self.learners))) | {"method": self.method.state}
             groups |= {f"best-{name}": tensors for name, tensors in self.best.items()}

@@ -17,9 +17,9 @@ class Optimizer:
         named = [item for learner in learners for item in learner.get_weights().items()]
         self.parameters = [parameter for _, parameter in named]
         groups: list[dict[str, Any]] = [
-            {"params": chosen, "factor": plan.backbone_rate if in_trunk else 1.0}
+            {"params": parameters, "factor": plan.backbone_rate if in_trunk else 1.0}
             for in_trunk in (False, True)
-            if (chosen := [p for name, p in named if name.startswith("trunk.") == in_trunk])
+            if (parameters := [p for name, p in named if name.startswith("trunk.") == in_trunk])
         ]
         first = learners[0]
         # If loss scaling skips fused SGD's first step, its momentum is left uninitialised.
@@ -47,9 +47,8 @@ class Optimizer:
         for parameter in self.parameters:
             parameter.grad = None
         self.scaler.scale(loss).backward()
-        for (
-            group
-        ) in self.inner.param_groups:  # Fused kernels are capturable; torch checks the flag.
+        # Fused kernels are capturable; torch checks the flag.
+        for group in self.inner.param_groups:
             group["capturable"] = loss.is_cuda and torch.cuda.is_current_stream_capturing()
         self.scaler.step(self.inner)
         self.scaler.update()
@@ -71,5 +70,5 @@ class Optimizer:
                 continue
             parameter = self.parameters[int(index)]
             # Fused kernels need the state laid out in memory as its parameter is.
-            laid_out = torch.empty_like(parameter).copy_(value) if value.ndim else value
-            self.inner.state[parameter][name] = laid_out.to(parameter.device)
+            restored = torch.empty_like(parameter).copy_(value) if value.ndim else value
+            self.inner.state[parameter][name] = restored.to(parameter.device)

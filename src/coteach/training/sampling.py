@@ -17,7 +17,7 @@ def derive_seed(seed: int, *purpose: object) -> int:
 def sample_balanced_subset(
     labels: np.ndarray, trusted: np.ndarray, size: int, seed: int
 ) -> np.ndarray:
-    """Up to an equal share of `size` from each class, at random but reviewed samples first."""
+    """Returns `size` / classes random indices of each class at most, reviewed samples first."""
     order = np.lexsort((np.random.default_rng(seed).random(len(labels)), ~trusted, labels))
     counts = np.bincount(labels)
     index_in_class = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -25,7 +25,7 @@ def sample_balanced_subset(
 
 
 def shuffle_into_batches(rows: np.ndarray, batch_size: int, seed: int) -> list[np.ndarray]:
-    """A last batch of one joins the batch before it."""
+    """A last batch of one row is merged into the previous batch."""
     batches = split_into_batches(np.random.default_rng(seed).permutation(rows), batch_size)
     if len(batches) > 1 and len(batches[-1]) == 1:
         batches[-2:] = [np.concatenate(batches[-2:])]

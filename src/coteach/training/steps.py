@@ -98,7 +98,7 @@ class StepRunner:
             return
         if self._may_capture and self._static_step_count == CAPTURED_STEP:
             self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-            # The loader's threads go on using the device.
+            # The loader's threads use the device during the capture.
             with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
                 self.compute_step(indices, views, trusted)
         if self.graph:
@@ -107,7 +107,7 @@ class StepRunner:
             self.compute_step(indices, views, trusted)
 
     def _run_trial_step(self, indices: Tensor, views: list[Tensor], trusted: np.ndarray) -> bool:
-        """An eager step, and whether it can be captured: some backbones synchronise."""
+        """Runs an eager step. Returns whether it can be captured: some backbones synchronise."""
         torch.cuda.reset_peak_memory_stats(self.device)
         allocated = torch.cuda.memory_allocated(self.device)  # such as a resident data set
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -119,8 +119,9 @@ class StepRunner:
                 torch.cuda.set_sync_debug_mode(previous_mode)
         memory = torch.cuda.get_device_properties(self.device).total_memory
         step_bytes = torch.cuda.max_memory_allocated(self.device) - allocated
-        fits = step_bytes < MAX_CAPTURED_MEMORY_SHARE * memory
-        return fits and not any("called a synchronizing" in str(entry.message) for entry in caught)
+        fits_in_memory = step_bytes < MAX_CAPTURED_MEMORY_SHARE * memory
+        synchronises = any("called a synchronizing" in str(entry.message) for entry in caught)
+        return fits_in_memory and not synchronises
 
     def compute_step(self, indices: Tensor, views: Sequence[Inputs], trusted: np.ndarray) -> None:
         labels = self.task.labels[indices]

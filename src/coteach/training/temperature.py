@@ -11,11 +11,11 @@ SCALE_BOUNDS = 0.1, 10
 
 
 def fit_logit_scale(probabilities: Tensor, targets: np.ndarray) -> float:
-    """The inverse temperature at which the mean confidence is the expected accuracy. The lowest
-    cross-entropy would be underconfident, to cover the few targets that are still wrong."""
+    """Returns the inverse temperature at which the mean confidence equals the expected accuracy.
+    Minimising cross-entropy would be underconfident, because a few targets are still wrong."""
     logits = probabilities.double().clamp(min=1e-30).log()
-    hits = targets[np.arange(len(targets)), logits.argmax(1).numpy()].sum(dtype=float)
-    accuracy = (hits + 0.5) / (len(targets) + 1)
+    p_correct = targets[np.arange(len(targets)), logits.argmax(1).numpy()]
+    accuracy = (p_correct.sum(dtype=float) + 0.5) / (len(targets) + 1)
 
     def compute_gap(scale: float) -> float:
         return abs(float((scale * logits).softmax(1).amax(1).mean()) - accuracy)

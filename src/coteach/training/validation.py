@@ -1,4 +1,4 @@
-"""Passes over a set of rows: the validation that picks epochs and k*, and a method's own."""
+"""Evaluation passes: the validation that selects epochs and k*, and those of epoch callbacks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def map_batches(function: Callable[[Inputs], Tensor], feed: Feed, rows: np.ndarr
 def validate_networks(
     learners: Sequence[NetworkLearner], feed: Feed, validation: Validation
 ) -> Score:
-    """Score the networks' mean logits, and give them the k* that they share."""
+    """Scores the networks' mean logits, and sets their shared k*."""
     batches = split_into_batches(validation.rows, feed.evaluation_batch)
     parts, readable = [], []
     for rows, batch in zip(batches, feed.iterate_batches(batches), strict=True):
@@ -74,11 +74,11 @@ def validate_networks(
 
 @dataclass(frozen=True)
 class TrainingPass:
-    """What a method may ask for between epochs."""
+    """The implementation of the `Epoch` protocol."""
 
     learners: Sequence[NetworkLearner]
     feed: Feed
-    samples: int
+    sample_count: int
     number: int
 
     def compute_logits(self, network: int = 0) -> Tensor:
@@ -91,4 +91,4 @@ class TrainingPass:
         return self._map_batches(self.learners[network].compute_features)
 
     def _map_batches(self, function: Callable[[Inputs], Tensor]) -> Tensor:
-        return map_batches(function, self.feed, np.arange(self.samples))
+        return map_batches(function, self.feed, np.arange(self.sample_count))

@@ -1,4 +1,4 @@
-"""Costs of classes and of samples, as in scikit-learn."""
+"""Class weights and sample weights, as in scikit-learn."""
 
 import math
 from collections.abc import Sequence
