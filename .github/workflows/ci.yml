@@ -29,23 +29,13 @@ jobs:
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
         include:
-          # These use Linux's resource limits and capabilities.
-          - os: macos-latest
-            options: >-
-              --deselect tests/test_commands.py::test_too_many_rows_are_refused
-              --deselect tests/test_faults.py::test_a_read_only_cache_is_used
-          # These use POSIX signals, resource limits, bash or torchrun.
+          # These use POSIX signals.
           - os: windows-latest
             options: >-
-              --ignore tests/test_commands.py
-              --ignore tests/test_faults.py
-              --ignore tests/test_finetuning.py
-              --ignore tests/test_package.py
-              --ignore tests/test_review.py
-              --deselect tests/test_report.py::test_a_spot_check_reaches_the_report_and_the_next_runs
-              --ignore tests/test_review_server.py
-              --ignore tests/test_review_tools.py
-              --deselect tests/test_object_stores.py::test_ranks_share_out_the_reading
+              --ignore tests/e2e/test_review.py
+              --ignore tests/e2e/test_review_tools.py
+              --ignore tests/review/test_review_server.py
+              --deselect tests/e2e/test_report.py::test_a_spot_check_reaches_the_report_and_the_next_runs
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:

@@ -1,15 +1,12 @@
-"""The whole job through the command line."""
+"""The commands, run in the test's process."""
 
 import csv
 import io
 import json
-import os
 import re
-import resource
 import shutil
-import subprocess
-import sys
 
+import huggingface_hub.constants
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -20,16 +17,21 @@ from support import (
     have_same_weights,
     read_rows,
     run_cli,
-    run_cli_process,
     save_image,
     write_class_directories,
     write_table,
 )
+from support.training import SHORT_SCHEDULE
 
 import coteach
 
 
-def test_the_whole_job(photos, planted, clean_photos, tiny, finished_run, tmp_path):
+@pytest.fixture
+def quick(tiny):
+    return tiny | SHORT_SCHEDULE
+
+
+def test_cli_end_to_end(photos, planted, clean_photos, tiny, finished_run, tmp_path, monkeypatch):
     data = shutil.copytree(photos, tmp_path / "photos")
     trained = run_cli("train", "photos", *format_flags(tiny), cwd=tmp_path)
     assert "coteach review runs/photos" in trained.stdout and "noisy labels" in trained.stdout
@@ -52,10 +54,8 @@ def test_the_whole_job(photos, planted, clean_photos, tiny, finished_run, tmp_pa
         pd.read_json(run / "metrics.jsonl", lines=True)
     )
 
-    elsewhere = os.environ | {"COTEACH_CACHE": str(tmp_path / "empty")}
-    result = json.loads(
-        run_cli_process("evaluate", run, clean_photos, "--json", env=elsewhere).stdout
-    )
+    monkeypatch.setenv("COTEACH_CACHE", str(tmp_path / "empty"))
+    result = json.loads(run_cli("evaluate", run, clean_photos, "--json").stdout)
     assert (result["accuracy"], result["balanced_accuracy"], result["count"]) == (1, 1, 30)
     assert result["per_class"]["red"] == {"count": 10, "accuracy": 1, "precision": 1}
 
@@ -68,26 +68,6 @@ def test_the_whole_job(photos, planted, clean_photos, tiny, finished_run, tmp_pa
     assert printed[1][0] == str(blue)
     assert [row[1] for row in printed[1:]] == ["blue", "red", "", "red", *["green"] * 10]
     assert re.fullmatch(r"[01]\.\d{4}", printed[1][2])
-
-
-@pytest.mark.parametrize(
-    ("arguments", "status", "output"),
-    [
-        ("--help", 0, "Usage"),
-        ("train --sede", 2, ""),
-        ("train {photos} --seed=-1", 1, ""),
-        ("predict {run} {photos}/red", 0, "image,label,confidence"),
-        ("inspect {photos}", 0, "120 found"),
-        ("export {run}", 0, "Wrote"),
-    ],
-)
-def test_quick_commands_never_import_torch(arguments, status, output, run, photos, tmp_path):
-    arguments = [word.format(run=run, photos=photos) for word in arguments.split()]
-    command = [sys.executable, "-X", "importtime", "-m", "coteach", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.returncode == status and output in result.stdout
-    imported = re.findall(r"\| +(\S+)$", result.stderr, re.M)
-    assert "typer" in imported and "torch" not in imported
 
 
 @pytest.mark.parametrize(
@@ -109,7 +89,7 @@ def test_quick_commands_never_import_torch(arguments, status, output, run, photo
         ("predict two two", "not a run directory"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, tmp_path):
+def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, tmp_path, monkeypatch):
     write_class_directories(tmp_path / "one", 2, classes=["red"])
     write_class_directories(tmp_path / "two", 3)
     write_table(tmp_path / "t.csv", [("one/red/0-0.png", "a")])
@@ -117,43 +97,27 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, tmp_path
     (tmp_path / "bad.toml").write_text("forget_rat = 0.2")
     with (tmp_path / "vast.csv").open("wb") as file:
         file.truncate(2**32)
-    offline = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "COTEACH_CACHE": str(tmp_path / "cache"),
-    }
-    done = run_cli_process(*arguments.split(), ok=False, cwd=tmp_path, env=offline)
+    monkeypatch.setenv("COTEACH_CACHE", str(tmp_path / "cache"))
+    for name, value in {"HF_HUB_OFFLINE": True, "HF_HUB_CACHE": str(tmp_path / "hub")}.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setenv(name, str(value))  # for any background conversion
+    done = run_cli(*arguments.split(), ok=False, cwd=tmp_path)
     assert done.stderr.count("error:") == 1 and message in done.stderr.splitlines()[-1]
     assert not done.stdout and not (tmp_path / "runs").exists()
 
 
-def test_too_many_rows_are_refused_under_a_cap_on_memory_and_processor_time(tmp_path):
-    (tmp_path / "t.csv").write_text("image,label\n" + "a.png,b\n" * 5_000_001)
-
-    def limit_resources():
-        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-
-    assert (
-        "limit of 5,000,000"
-        in run_cli_process(
-            "inspect", tmp_path / "t.csv", ok=False, preexec_fn=limit_resources
-        ).stderr
-    )
-
-
 def test_corrections_are_trusted_carried_along_and_need_no_new_features(
-    photos, planted, tiny, tmp_path, monkeypatch
+    photos, planted, quick, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    first = coteach.train(photos, **tiny)
+    first = coteach.train(photos, **quick)
     kept, fixed, dropped = sorted(planted)[:3]
     typed = f"My fixes\r\nImage;Label;Action\r\n{kept};BLUE;\r\n{fixed[5:-4]}; green;\r\n"
     typed += f"{dropped};;drop\r\nnope.png;red;\r\n"
     (tmp_path / "typed.csv").write_text(typed, encoding="utf-8-sig")
-    second = coteach.train(photos, corrections="typed.csv", **tiny)
+    second = coteach.train(photos, corrections="typed.csv", **quick)
     assert "1 correction matched no image, or several: 'nope.png'" in second.summary()
-    third = coteach.train(photos, **tiny)
+    third = coteach.train(photos, **quick)
     assert [run.directory.name for run in (first, second, third)] == [
         "photos",
         "photos-2",
@@ -169,15 +133,15 @@ def test_corrections_are_trusted_carried_along_and_need_no_new_features(
         assert run.record.metrics.features_computed == 0
 
 
-def test_a_finished_run_is_replaced_only_on_request_and_keeps_its_corrections(run, photos, tiny):
+def test_a_finished_run_is_replaced_only_on_request_and_keeps_its_corrections(run, photos, quick):
     text = write_table(run / "corrections.csv", [("red/0-1.png", "blue")]).read_text()
     with pytest.raises(coteach.CoteachError, match="overwrite=True"):
-        coteach.train(photos, run, **tiny)
+        coteach.train(photos, run, **quick)
     with pytest.raises(coteach.CoteachError, match="unknown backbone"):
         coteach.train(photos, run, overwrite=True, backbone="nothing")
     assert coteach.load(run).suspects
     assert (
-        coteach.train(photos, run, overwrite=True, method="ce", audit=False, **tiny).noise_rate
+        coteach.train(photos, run, overwrite=True, method="ce", audit=False, **quick).noise_rate
         is None
     )
     assert (run / "corrections.csv").read_text() == text and not (run / "labels.csv").exists()
@@ -203,7 +167,7 @@ def test_relabel_directories(run, photos, planted, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
-def test_relabel_a_table_keeps_its_other_columns(photos, tiny, tmp_path, suffix):
+def test_relabel_a_table_keeps_its_other_columns(photos, quick, tmp_path, suffix):
     paths = sorted(photos.glob("*/*"))
     frame = pd.DataFrame(
         {"note": "a;b", "path": map(str, paths), "class": [p.parent.name for p in paths]}
@@ -212,7 +176,7 @@ def test_relabel_a_table_keeps_its_other_columns(photos, tiny, tmp_path, suffix)
     frame.to_csv(table, sep=";", index=False) if suffix == ".csv" else frame.to_json(
         table, orient="records", lines=True
     )
-    run = coteach.train(table, tmp_path / "run", **tiny)
+    run = coteach.train(table, tmp_path / "run", **quick)
     write_table(run.directory / "corrections.csv", [(paths[0], "green")])
     run.relabel(out)
     new = pd.read_csv(out, sep=";") if suffix == ".csv" else pd.read_json(out, lines=True)
@@ -227,7 +191,9 @@ def test_the_export_needs_onnx_runtime_alone_at_any_batch_size(
     is_finetuned, run, photos, finetune, tmp_path
 ):
     directory = (
-        coteach.train(photos, tmp_path / "tuned", **finetune).directory if is_finetuned else run
+        coteach.train(photos, tmp_path / "tuned", **finetune | {"epochs": 1}).directory
+        if is_finetuned
+        else run
     )
     run_cli("export", directory, "--out", tmp_path / "m.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
@@ -248,7 +214,7 @@ def test_the_export_needs_onnx_runtime_alone_at_any_batch_size(
 def test_a_model_trained_in_one_precision_predicts_in_another(
     photos, clean_photos, tiny, tmp_path, precision
 ):
-    run = coteach.train(photos, tmp_path / "run", precision=precision, **tiny)
+    run = coteach.train(photos, tmp_path / "run", precision=precision, **tiny | {"epochs": 6})
     assert (
         run.record.settings["precision"] == precision
         and run.record.metrics.features_computed == 120
@@ -278,7 +244,7 @@ def test_compare_shares_stage_1_resumes_and_keeps_noise_out_of_the_test(
         "symmetric:0.3",
         "--out",
         tmp_path / "c",
-        *format_flags(tiny),
+        *format_flags(tiny | {"epochs": 4, "batch_size": 64, "learning_rate": 0.01}),
     ]
     printed = run_cli(*command).stdout
     rows = read_rows(tmp_path / "c/results.csv")
@@ -305,21 +271,21 @@ def test_compare_holds_out_its_own_test_and_searches(photos, tiny, tmp_path):
         seeds=1,
         search={"learning_rate": [1e-9, 0.01]},
         out=tmp_path,
-        **tiny,
+        **tiny | {"epochs": 4},
     )
     assert result.cells[0].searched == {"learning_rate": 0.01} and "wrong ones included" in str(
         result
     )
 
 
-def test_stale_corrections_do_not_come_back(photos, tiny, tmp_path, monkeypatch):
+def test_stale_corrections_do_not_come_back(photos, quick, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def train_and_read_corrections():
-        run = coteach.train(photos, method="ce", **tiny)
+        run = coteach.train(photos, method="ce", **quick)
         return {row["image"]: row["label"] for row in read_rows(run.directory / "corrections.csv")}
 
-    first = coteach.train(photos, **tiny).directory / "corrections.csv"
+    first = coteach.train(photos, **quick).directory / "corrections.csv"
     write_table(first, [("red/0-1.png", "blue"), ("red/0-2.png", "blue")])
     assert len(train_and_read_corrections()) == 2
     write_table(tmp_path / "runs/photos-2/corrections.csv", [("red/0-1.png", "green")])
@@ -329,26 +295,26 @@ def test_stale_corrections_do_not_come_back(photos, tiny, tmp_path, monkeypatch)
     shutil.rmtree(first.parent)
     assert train_and_read_corrections() == {"red/0-1.png": "green", "red/0-3.png": "red"}
     with pytest.raises(coteach.CoteachError, match="needs out"):
-        coteach.train(photos, overwrite=True, **tiny)
+        coteach.train(photos, overwrite=True, **quick)
 
 
-def test_an_overridden_decision_stays_on_record(run, photos, tiny, tmp_path):
+def test_an_overridden_decision_stays_on_record(run, photos, quick, tmp_path):
     write_table(
         run / "corrections.csv", [("red/0-1.png", "blue", "sure")], ["image", "label", "note"]
     )
     other = write_table(tmp_path / "other.csv", [("red/0-1.png", "green")])
-    coteach.train(photos, run, overwrite=True, corrections=other, **tiny)
+    coteach.train(photos, run, overwrite=True, corrections=other, **quick)
     (row,) = read_rows(run / "corrections.csv")
     assert (row["label"], row["earlier_label"], row["note"]) == ("green", "blue", "sure")
     (run / "corrections.csv").write_bytes("image,label\na.png,café".encode("cp1252"))
     assert "save it as CSV UTF-8" in run_cli("review", run, ok=False).stderr
 
 
-def test_corrections_may_empty_a_class(tiny, tmp_path):
+def test_corrections_may_empty_a_class(quick, tmp_path):
     write_class_directories(tmp_path / "data/train", 8, 0)
     write_class_directories(tmp_path / "data/test", 2, 0, first_seed=50)
     fixes = write_table(tmp_path / "c.csv", [(f"train/blue/2-{n}.png", "green") for n in range(8)])
-    run = coteach.train(tmp_path / "data", tmp_path / "run", corrections=fixes, **tiny)
+    run = coteach.train(tmp_path / "data", tmp_path / "run", corrections=fixes, **quick)
     assert (run.classes, run.record.data.unseen_classes) == (["green", "red"], ["blue"])
 
 
@@ -367,12 +333,6 @@ def test_injected_noise_reaches_the_held_out_labels_unless_they_are_kept_clean(
     assert (run.record.metrics.validation_accuracy > 0.87) == clean
 
 
-def test_results_are_utf8_whatever_the_locale(run, photos, tmp_path):
-    shutil.copy(photos / "red/0-1.png", tmp_path / "猫.png")
-    windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    assert "猫.png,red" in run_cli_process("predict", run, tmp_path / "猫.png", env=windows).stdout
-
-
 def test_easy_data_gets_confident_predictions(run, clean_photos):
     assert min(p.confidence for p in coteach.load(run).predict(clean_photos.glob("*/*"))) > 0.6
 
@@ -389,12 +349,12 @@ def test_typos_in_typed_corrections_never_become_classes(run, photos, tmp_path):
     assert apply_correction(photos / "red/0-1.png", "Drop", "")["dropped"] == 1
 
 
-def test_classes_that_cannot_be_told_apart_are_reported_and_not_flagged(tiny, tmp_path):
+def test_classes_that_cannot_be_told_apart_are_reported_and_not_flagged(quick, tmp_path):
     for number in range(80):
         save_image(
             tmp_path / "alike" / ("rare" if number < 12 else "usual") / f"{number}.png", 0, number
         )
-    trained = run_cli("train", "alike", *format_flags(tiny), cwd=tmp_path)
+    trained = run_cli("train", "alike", *format_flags(quick), cwd=tmp_path)
     run = tmp_path / "runs/alike"
     assert "No label could be judged" in trained.stdout and not coteach.load(run).suspects
     assert "No label could be judged" in (run / "report.html").read_text()

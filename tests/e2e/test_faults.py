@@ -2,64 +2,51 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from support import (
-    COTEACH,
     format_flags,
     have_same_weights,
     run_cli,
-    run_cli_process,
     save_image,
-    wait_until,
 )
+from support.forking import needs_fork, run_forked, run_forked_concurrently
 from support.fuzzing import TARGETS
+from support.training import (
+    MICRO_CNN,
+    SHORT_SCHEDULE,
+    run_main,
+    run_main_until_signal,
+    run_main_with_file_size_limit,
+)
 
 import coteach
+from coteach import cache
 from coteach.storage import directory as run_directory
 
 
-def start_command(*arguments):
-    return subprocess.Popen(
-        [*COTEACH, *map(str, arguments)],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-
-
+@needs_fork
 def test_the_same_command_resumes_after_ctrl_c_and_kill_9(photos, finetune, tmp_path):
-    settings = finetune | {"epochs": 12, "stage2_epochs": 40}
-    command, metrics = (
-        ["train", photos, "--out", tmp_path / "run", *format_flags(settings)],
-        tmp_path / "run/metrics.jsonl",
-    )
-    random = np.random.default_rng(0)
-    for stop, phase in (
-        (signal.SIGINT, "stage1-1"),
-        (signal.SIGKILL, "stage1-2"),
-        (signal.SIGKILL, "stage2"),
+    settings = finetune | MICRO_CNN | {"epochs": 6, "stage2_epochs": 12}
+    command = ["train", photos, "--out", tmp_path / "run", *format_flags(settings)]
+    for signal_number, phase, expected_status in (
+        (signal.SIGINT, "stage1-1", 130),
+        (signal.SIGKILL, "stage1-2", -signal.SIGKILL),
+        (signal.SIGKILL, "stage2", -signal.SIGKILL),
     ):
-        process = start_command(*command)
-        wait_until(lambda phase=phase: metrics.exists() and phase in metrics.read_text(), process)
-        time.sleep(random.uniform(0, 0.05))
-        process.send_signal(stop)
-        assert "Traceback" not in process.communicate()[1] and process.returncode != 0
+        result = run_forked(run_main_until_signal, signal_number, phase, *command)
+        assert "Traceback" not in result.stderr and result.returncode == expected_status
         with pytest.raises(coteach.CoteachError, match="unfinished"):
             coteach.load(tmp_path / "run")
     assert "Resuming" in run_cli(*command).stderr
-    assert have_same_weights(
-        tmp_path / "run", coteach.train(photos, tmp_path / "unbroken", **settings).directory
-    )
+    expected = coteach.train(photos, tmp_path / "uninterrupted", **settings)
+    assert have_same_weights(tmp_path / "run", expected.directory)
 
 
 def test_a_run_that_dies_while_replacing_another_is_whole_when_opened(
@@ -72,7 +59,7 @@ def test_a_run_that_dies_while_replacing_another_is_whole_when_opened(
 
     monkeypatch.setattr(run_directory, "finish_publishing", move_one_file_and_die)
     with pytest.raises(KeyboardInterrupt):
-        coteach.train(photos, run, overwrite=True, seed=5, **tiny)
+        coteach.train(photos, run, overwrite=True, seed=5, **tiny | {"epochs": 6})
     opened = coteach.load(run)
     assert (
         opened.record.settings["seed"] == 5
@@ -80,24 +67,22 @@ def test_a_run_that_dies_while_replacing_another_is_whole_when_opened(
     )
 
 
+@needs_fork
 def test_a_full_disk_loses_nothing(photos, tiny, finished_run, tmp_path):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+    def assert_fails_to_write(*arguments):
+        result = run_forked(run_main_with_file_size_limit, 400_000, *arguments)
+        assert result.returncode == 1 and "File too large" in result.stderr
+        assert "Traceback" not in result.stderr
 
     command = ["train", photos, "--out", tmp_path / "run", *format_flags(tiny)]
-    assert (
-        "File too large" in run_cli_process(*command, ok=False, preexec_fn=limit_file_size).stderr
-    )
+    assert_fails_to_write(*command)
     assert not (tmp_path / "run/run.json").exists()
     run_cli(*command)
     assert have_same_weights(tmp_path / "run", finished_run)
     (tmp_path / "m.onnx").write_text("the last export")
-    run_cli(
-        "export", finished_run, "--out", tmp_path / "m.onnx", ok=False, preexec_fn=limit_file_size
-    )
-    assert (tmp_path / "m.onnx").read_text() == "the last export" and not list(
-        tmp_path.rglob("*.tmp")
-    )
+    assert_fails_to_write("export", finished_run, "--out", tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").read_text() == "the last export"
+    assert not list(tmp_path.rglob("*.tmp"))
 
 
 @pytest.fixture
@@ -111,70 +96,97 @@ def private_cache(finished_run, tmp_path, monkeypatch):
     return root
 
 
-def test_the_cache_goes_by_content_and_recovers(
-    photos, tiny, finished_run, tmp_path, private_cache
+def corrupt_files(paths):
+    assert paths
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-9] + b"corrupted")
+
+
+def test_cached_features_are_found_by_content_and_recomputed_if_corrupt(
+    photos, tiny, tmp_path, private_cache
 ):
-    def count_computed(data):
-        return coteach.train(
-            data, tmp_path / "run", overwrite=True, **tiny
-        ).record.metrics.features_computed
+    def count_computed(data, name):
+        run = coteach.train(data, tmp_path / name, **tiny | SHORT_SCHEDULE)
+        return run.record.metrics.features_computed
 
     data = shutil.copytree(photos, tmp_path / "photos")
-    assert count_computed(photos) == 120
+    assert count_computed(photos, "first") == 120
     (data / "red").rename(data / "crimson")
     save_image(data / "blue/new.png", 2, 999)
-    assert count_computed(data) == 1
-    for path in (p for p in private_cache.rglob("*") if p.suffix in {".shard", ".onnx"}):
-        path.write_bytes(path.read_bytes()[:-9] + b"scribbled")
-    assert count_computed(photos) == 120 and have_same_weights(tmp_path / "run", finished_run)
+    assert count_computed(data, "renamed") == 1
+    corrupt_files(list(private_cache.rglob("*.shard")))
+    assert count_computed(photos, "recovered") == 120
+    assert have_same_weights(tmp_path / "recovered", tmp_path / "first")
 
 
-def test_two_runs_share_a_cache_but_not_a_directory(
-    photos, tiny, finished_run, tmp_path, monkeypatch
+@needs_fork
+def test_two_runs_share_a_cache_and_rebuild_its_corrupt_graph_but_share_no_directory(
+    photos, tiny, tmp_path, monkeypatch, request
 ):
-    monkeypatch.setenv("COTEACH_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    both = [start_command("train", photos, *format_flags(tiny)) for _ in range(2)]
-    assert [process.wait() for process in both] == [0, 0]
-    assert all(
-        have_same_weights(tmp_path / "runs" / name, finished_run) for name in ("photos", "photos-2")
-    )
+    settings = tiny | SHORT_SCHEDULE
+    expected = coteach.train(photos, "alone", **settings).directory
+    corrupt_files(list(request.getfixturevalue("private_cache").rglob("*.onnx")))
+    results = run_forked_concurrently([{}, {}], run_main, "train", photos, *format_flags(settings))
+    assert [result.returncode for result in results] == [0, 0], results
+    assert all(have_same_weights(Path("runs", name), expected) for name in ("photos", "photos-2"))
     with run_directory.lock_run_directory(tmp_path / "busy", Path(), {}, False):
         assert (
             "another run is training" in run_cli("train", photos, "--out", "busy", ok=False).stderr
         )
 
 
-def test_an_unguarded_script_with_read_only_data_and_no_home(photos, tiny, finetune, tmp_path):
-    data = shutil.copytree(photos, tmp_path / "photos")
-    for path in (data, *data.rglob("*")):
-        path.chmod(0o555)
+def get_unprivileged_prefix():
+    """The start of a command that obeys file permissions, which root otherwise ignores."""
+    if os.geteuid() != 0:
+        return []
+    if not shutil.which("setpriv"):
+        pytest.skip("setpriv is not installed")
+    return ["setpriv", "--bounding-set=-dac_override"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_an_unguarded_script_with_read_only_data_a_read_only_cache_and_no_home(
+    photos, tiny, finetune, tmp_path, private_cache
+):
+    prefix, data = get_unprivileged_prefix(), shutil.copytree(photos, tmp_path / "photos")
+    frozen, finetuned = tiny | SHORT_SCHEDULE, finetune | {"epochs": 1}
+    coteach.train(data, tmp_path / "first", **frozen)
+    subprocess.run(["chmod", "-R", "a-w", data, private_cache], check=True)
     before = {path: path.stat().st_mtime_ns for path in (data, *data.rglob("*"))}
-    script = f"""
-import coteach, multiprocessing.process, torch
+    (tmp_path / "script.py").write_text(f"""
+import coteach, logging, multiprocessing.process, torch
 multiprocessing.process.BaseProcess.start = torch.Tensor.share_memory_ = None  # so no /dev/shm
-print(len(coteach.train("photos", **{tiny}).suspects))
-print(coteach.train("photos", **{finetune}).directory)
-"""
-    (tmp_path / "script.py").write_text(script)
-    environment = {
-        k: v
-        for k, v in os.environ.items()
-        if k
-        not in {
-            "COTEACH_CACHE",
-            "COTEACH_HISTORY",
-            "XDG_CACHE_HOME",
-            "XDG_DATA_HOME",
-            "ORT_DISABLE_TELEMETRY",
-        }
-    } | {"HOME": os.devnull}
-    done = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+logging.getLogger("coteach").setLevel(logging.INFO)
+logging.basicConfig()
+run = coteach.train("photos", **{frozen})
+print(len(run.suspects), run.record.metrics.features_computed, flush=True)
+logging.warning("Fine-tuning")
+print(coteach.train("photos", **{finetuned}).directory)
+""")
+    unset = {"COTEACH_HISTORY", "XDG_CACHE_HOME", "XDG_DATA_HOME", "ORT_DISABLE_TELEMETRY"}
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    result = subprocess.run(
+        [*prefix, sys.executable, "script.py"],
+        cwd=tmp_path,
+        env=environment | {"HOME": os.devnull},
+        capture_output=True,
+        text=True,
     )
-    assert done.stdout.split() == ["24", str(tmp_path / "runs/photos-2")], done.stderr
-    assert "telemetry" not in done.stderr  # With no home, ONNX Runtime warns if it is on.
+    assert result.stdout.split() == ["24", "0", str(tmp_path / "runs/photos-2")], result.stderr
+    frozen_log = result.stderr.partition("Fine-tuning")[0]
+    assert f"Cannot write to {private_cache}" in frozen_log and "Preparing" not in frozen_log
+    assert "telemetry" not in result.stderr  # With no home, ONNX Runtime warns if it is on.
     assert before == {path: path.stat().st_mtime_ns for path in (data, *data.rglob("*"))}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs $HOME to locate the cache")
+def test_without_a_home_the_default_cache_is_temporary(monkeypatch, caplog):
+    monkeypatch.delenv("COTEACH_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", os.devnull)
+    cache.get_or_build_graph("key", lambda: ({}, b"graph"))
+    assert cache.find_graph("key")[1] == b"graph" and "Cannot write" in caplog.text
 
 
 def test_a_newer_or_damaged_run_gets_a_clear_message(run, photos):
@@ -225,14 +237,3 @@ def test_parsers_raise_only_our_errors(name, tmp_path):
 
     feed()
     assert outcomes == {"read", "refused"}
-
-
-def test_a_read_only_cache_is_used(photos, tiny, tmp_path, private_cache):
-    coteach.train(photos, tmp_path / "first", **tiny)
-    command = [*COTEACH, "train", photos, "--out", tmp_path / "second", *format_flags(tiny)]
-    subprocess.run(["chmod", "-R", "a-w", private_cache], check=True)
-    if os.geteuid() == 0:  # Root ignores permissions while it has this capability.
-        command = ["setpriv", "--bounding-set=-dac_override", *command]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert "Cannot write" in result.stderr and "Preparing" not in result.stderr
-    assert coteach.load(tmp_path / "second").record.metrics.features_computed == 0

@@ -1,5 +1,7 @@
 """The code that a GPU runs, on a CPU. `benchmarks/gpu.py` checks it on CUDA."""
 
+import functools
+
 import msgspec
 import numpy as np
 import pandas as pd
@@ -9,7 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import have_same_weights, make_network, save_image
-from support.training import train_with_interruptions
+from support.training import (
+    MICRO_CNN,
+    call_with_interruptions,
+    fit_whole_networks,
+    load_training_images,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -63,7 +70,7 @@ def test_streaming_through_worker_processes_trains_as_a_resident_set_does(
         save_image(tmp_path / f"data/{index % 3}/{index}.png", index % 3, index)
     for name in ("0/0.png", "0/12.png", "2/8.png"):
         (tmp_path / "data" / name).write_text("junk")
-    settings = finetune | {"epochs": 1, "batch_size": 70}
+    settings = finetune | MICRO_CNN | {"epochs": 1, "batch_size": 70}
     resident = coteach.train(tmp_path / "data", tmp_path / "resident", **settings)
     monkeypatch.setattr(image_feed, "MAX_RESIDENT_HOST_BYTES", 0)
     monkeypatch.setattr(loader, "should_use_processes", lambda *_: True)
@@ -106,21 +113,21 @@ class OperationRecorder(TorchDispatchMode):
     [("nested-coteaching", "sgd"), ("dropout-coteaching", "adamw"), ("auto", "adamw")],
 )
 def test_a_static_step_repeats_the_same_operations_and_never_reads_a_value(
-    method, optimizer, photos, tiny, finetune, tmp_path, monkeypatch
+    method, optimizer, photos, tiny, finetune, monkeypatch
 ):
     traces, compute_step = {}, StepRunner.compute_step
 
     def record_step(runner, indices, *arguments):
         with OperationRecorder() as recorder:
             compute_step(runner, indices, *arguments)
-        if len(indices) == 32:
+        if len(indices) == 4:
             traces.setdefault(runner.phase.name, []).append(tuple(recorder.operations))
 
     monkeypatch.setattr(StepRunner, "compute_step", record_step)
-    backbone = tiny | {"pretrained": True} if method == "auto" else {}
-    coteach.train(
-        photos, tmp_path, **finetune | backbone | {"method": method, "optimizer": optimizer}
-    )
+    backbone = tiny | {"pretrained": True} if method == "auto" else MICRO_CNN
+    schedule = {"epochs": 2, "stage2_epochs": 2, "balanced_subset": 12, "batch_size": 4}
+    settings = finetune | backbone | schedule | {"method": method, "optimizer": optimizer}
+    fit_whole_networks(*load_training_images(photos), settings)
     assert list(traces) == ["stage1-1", "stage1-2", "stage2"]
     for steps in traces.values():
         (operations,) = set(steps[1:])  # The first step creates the optimiser's state.
@@ -145,9 +152,10 @@ def test_masks_drawn_on_the_device_equal_those_drawn_on_the_host(both):
 def test_stage_1s_networks_train_and_resume_in_lockstep_as_in_turn(
     photos, finetune, tmp_path, monkeypatch
 ):
-    sequential = coteach.train(photos, tmp_path / "sequential", **finetune)
+    train = functools.partial(coteach.train, photos, **finetune | MICRO_CNN)
+    sequential = train(tmp_path / "sequential")
     monkeypatch.setattr(loop, "can_train_concurrently", lambda _: True)
-    concurrent = train_with_interruptions(photos, tmp_path / "concurrent", finetune, monkeypatch, 2)
+    concurrent = call_with_interruptions(lambda: train(tmp_path / "concurrent"), 2)
     assert have_same_weights(sequential.directory, concurrent.directory)
     first, second = (
         pd.read_json(run.directory / "metrics.jsonl", lines=True)
