@@ -21,8 +21,12 @@ from support.archiving import (
 import coteach
 from coteach.config import limits
 from coteach.data.images import make_thumbnail
+from coteach.data.listing import ReadOptions
 from coteach.data.sources import read_bytes
 from coteach.data.sources.store import Store
+from coteach.data.writers import write_dataset
+from coteach.data.writers.changes import Change
+from coteach.pipeline.read import read_data
 
 both_formats = pytest.mark.parametrize("suffix", [".zip", ".tar"])
 
@@ -101,14 +105,14 @@ def test_every_layout_is_read_inside_an_archive(suffix, tmp_path):
         assert result["used"] >= 6 and len(result["classes"]) == 3, layout
 
 
-def test_boxes_in_a_zip_file_are_relabelled(tiny, tmp_path):
+def test_boxes_in_a_zip_file_are_relabelled(tmp_path):
     files = {"data.yaml": b"names: [red, green, blue]\ntrain: images"}
     for n in range(12):
         files[f"images/{n}.png"] = encode_png(n % 3, n)
         files[f"labels/{n}.txt"] = f"{n % 3} .5 .5 .9 .9\n".encode()
     path = write_archive(tmp_path / "boxes.zip", files)
-    run = coteach.audit(path, tmp_path / "run", corrections={"images/0.png#box1": "blue"}, **tiny)
-    run.relabel(tmp_path / "clean")
+    changes = {"images/0.png#box1": Change("blue", "reviewed")}
+    write_dataset(read_data(path, ReadOptions()), ReadOptions(), changes, tmp_path / "clean", False)
     written = read_tree(tmp_path / "clean")
     del written["changes.csv"]
     assert written == files | {"labels/0.txt": b"2 .5 .5 .9 .9\n"}

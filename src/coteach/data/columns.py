@@ -8,7 +8,7 @@ import unicodedata
 
 from coteach.data.listing import ReadOptions
 from coteach.data.splits import find_split
-from coteach.data.tables.base import Table, normalise_header
+from coteach.data.tables.base import OUTPUT_COLUMNS, Table, normalise_header
 from coteach.errors import CoteachError, format_names, format_parameter
 
 IMAGE_NAMES = [
@@ -34,8 +34,7 @@ SPLIT_FLAGS = {  # the splits for false and for true
     **dict.fromkeys(["is_train", "is_training", "is_training_image"], ("test", "train")),
     "is_test": ("train", "test"),
 }
-SOURCE_COLUMN = "label_source"  # In a relabelled table: where each label came from.
-CHANGES_TABLE = "changes.csv"  # Beside relabelled class directories: the same.
+CHANGES_TABLE = "changes.csv"  # Beside relabelled class directories: the changed labels.
 LOCATED = "coteach_file"  # In a saved frame: the file that each image cell meant.
 _ONE_HOT = {
     "0": False,
@@ -111,7 +110,7 @@ def find_label_columns(table: Table, options: ReadOptions, taken: list[str]) -> 
     if options.label_column:
         return [find_column(table, options.label_column)]
     named = find_default_columns(table, options, "label") or table.find_columns(LABEL_NAMES)
-    excluded = [*taken, *table.find_columns([*ID_NAMES, LOCATED, SOURCE_COLUMN])]
+    excluded = [*taken, *table.find_columns([*ID_NAMES, LOCATED, *OUTPUT_COLUMNS])]
     others = [column for column in table.header if column and column not in excluded]
     if named and (len(others) < 3 or not all(_is_binary(table, column) for column in others)):
         return [_require_one(table, named, "label")]
@@ -171,7 +170,7 @@ def _is_binary(table: Table, column: str) -> bool:
 
 def read_labels(table: Table, columns: list[str], names: list[str]) -> list[str]:
     if len(columns) == 1:
-        return list(map(sys.intern, table.read_labels(columns[0])))
+        return list(map(sys.intern, table.read_votes(columns[0])))
     labels = [""] * len(names)
     for column in columns:
         for row, cell in enumerate(table.read_cells(column)):

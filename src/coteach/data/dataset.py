@@ -147,6 +147,7 @@ def build_dataset(listing: Listing, unreadable: Mapping[Source, str]) -> Dataset
                 rows,
                 by_split[split],
                 trained_index if split == "train" else index,
+                listing.tie_breakers,
             )
             for split in by_split
         },
@@ -204,7 +205,9 @@ def check_mostly_readable(skipped: list[Skipped], used: int) -> None:
         )
 
 
-def _build_samples(rows: Rows, indices: list[int], index: Mapping[str, int]) -> Samples:
+def _build_samples(
+    rows: Rows, indices: list[int], index: Mapping[str, int], tie_breakers: Mapping[str, str]
+) -> Samples:
     positions: dict[Source, int] = {}
     first_indices: list[int] = []
     labels: list[int] = []
@@ -223,6 +226,9 @@ def _build_samples(rows: Rows, indices: list[int], index: Mapping[str, int]) -> 
         elif label != UNLABELLED:
             votes.setdefault(position, [labels[position]]).append(label)
     for position, row_votes in votes.items():
+        preferred = index.get(tie_breakers.get(rows.names[first_indices[position]], ""))
+        if preferred is not None:
+            row_votes.sort(key=preferred.__ne__)
         labels[position] = _find_majority(row_votes)
     unique_rows = rows if first_indices == list(range(len(rows))) else rows.select(first_indices)
     for position, reviewed in enumerate(unique_rows.reviewed):

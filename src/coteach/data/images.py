@@ -4,14 +4,23 @@ import contextlib
 import io
 import logging
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pi_heif
-from PIL import Image, ImageDraw, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageDraw,
+    ImageOps,
+    PngImagePlugin,
+    TiffImagePlugin,
+    UnidentifiedImageError,
+)
 
 from coteach.config import limits
 from coteach.data.deep_images import (
@@ -49,8 +58,15 @@ OTHER_EXTENSIONS = frozenset(
 MIN_WHITE_LEVEL = 230
 MIN_SHOWN_BOX_SIDE = 100
 
+_PNG_METADATA = re.compile(rb"eXIf|Raw profile type exif|XML:com\.adobe\.xmp")
+
 ValueRanges = tuple[tuple[Kind, ValueRange], ...]
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+class Geometry(NamedTuple):
+    size: tuple[int, int]  # of the stored pixels
+    orientation: int  # EXIF's, from 1 to 8
 
 
 @dataclass(frozen=True)
@@ -184,6 +200,23 @@ def check_header(source: Source, content: bytes = b"") -> None:
                 is_tiff and find_deep_kind(content or read_bytes(source))
             ):  # Pillow opens only some.
                 raise
+
+
+def read_geometry(source: Source) -> Geometry:
+    """Return the stored size and the orientation, if possible without decoding the pixels."""
+    with _translate_errors(), open_source(source) as file:
+        try:
+            image = _open_image(file)
+        except UnidentifiedImageError:  # Pillow opens only some TIFF files.
+            return Geometry(decode_image(read_bytes(source), 1).size, 1)
+        size, orientation = image.size, 1
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # Its `size` is the upright one.
+            size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        # Pillow decodes a PNG to find metadata that follows the pixels.
+        if image.format != "PNG" or _PNG_METADATA.search(read_bytes(source)):
+            with contextlib.suppress(Exception):  # as in `apply_orientation`
+                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return Geometry(size, orientation if orientation in range(1, 9) else 1)
 
 
 def make_thumbnail(source: Source, side: int, value_ranges: ValueRanges = ()) -> bytes:

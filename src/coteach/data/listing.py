@@ -85,6 +85,8 @@ class Listing:
     case_sensitive: bool = False  # whether `A` and `a` are two classes
     is_ordered: bool = False  # whether `class_order` is one of grades
     has_images: bool = True  # False for labels that come with arrays alone
+    # By image name: the label that wins if it is among tied votes.
+    tie_breakers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class ReadOptions:
     class_order: str | None = None
     need_images: bool = True
     map_slices: SliceMapper = map_unsliced  # divides the scanning of archives among ranks
+    box_orientation: str = "auto"
 
     @classmethod
     def from_settings(cls, settings: Settings, map_slices: SliceMapper = map_unsliced) -> Self:
@@ -123,6 +126,7 @@ class ReadOptions:
             weight_column=settings.weight_column,
             class_order=settings.class_order,
             map_slices=map_slices,
+            box_orientation=settings.box_orientation,
         )
 
     def inherit(
@@ -132,6 +136,9 @@ class ReadOptions:
         return replace(
             self,
             default_columns=columns,
+            box_orientation=settings.get("box_orientation", "auto")
+            if self.box_orientation == "auto"
+            else self.box_orientation,
             default_group_pattern=settings.get("group_pattern"),
             case_sensitive=case_sensitive if self.case_sensitive is None else self.case_sensitive,
         )

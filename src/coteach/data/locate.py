@@ -31,7 +31,9 @@ SEARCH_DEPTH, ANCESTOR_COUNT, PROBE_COUNT = 4, 3, 16
 OBJECT_STORES = ("s3://", "gs://", "hf://")
 
 _EXTERNAL_PATH = re.compile(r"/|[a-z]+:/")  # an absolute path or a URL, from another machine
-_UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]*$)")  # Label Studio adds it to a file name.
+UPLOAD_DIRECTORY = "/data/upload/"  # Label Studio's
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio adds it to a file name.
+_UPLOAD_MARKER = "\0"  # starts a name in the form that Django gives to an upload
 
 Matches = dict[str, list[str]]  # cell: the files that it could mean
 Index = dict[str, list[tuple[str, str]]]  # last component: (normalised relative path, real path)
@@ -191,11 +193,23 @@ def _list_forms(cell: str) -> list[str]:
     path = normalise_image_name(cell).casefold()
     if "?d=" in path:  # Label Studio's local storage
         return ["/" + normalise_image_name(unquote(cell.partition("?d=")[2])).casefold()]
-    return [path, _UPLOAD_PREFIX.sub("", path)] if path.startswith("/data/upload/") else [path]
+    if not _EXTERNAL_PATH.match(path):
+        return [path]
+    decoded = normalise_image_name(unquote(cell)).casefold()
+    if UPLOAD_DIRECTORY not in path:
+        return [path, decoded]
+    directory, _, name = decoded.rpartition("/")
+    return [path, decoded, f"{directory}/{_make_upload_name(_UPLOAD_PREFIX.sub('', name))}"]
+
+
+def _make_upload_name(name: str) -> str:
+    """Django replaces spaces in an upload's name by underscores, and removes punctuation."""
+    return _UPLOAD_MARKER + re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
 
 
 def _index_files(index: Index, base: DataPath, base_prefix: str, requested: set[str]) -> None:
     """Add the files whose names, with or without extension, are `requested`."""
+    has_uploads = any(name.startswith(_UPLOAD_MARKER) for name in requested)
     for directory, subdirectories, names in base.walk(follow_symlinks=True):
         parts, real = PurePosixPath(get_relative_name(directory, base)).parts, directory.resolve()
         subdirectories[:] = [
@@ -218,6 +232,9 @@ def _index_files(index: Index, base: DataPath, base_prefix: str, requested: set[
             *paths.items(),
             *((n, os.path.splitext(paths[n])[0]) for n in by_id if n not in masks),
         ]
+        for name, path in paths.items() if has_uploads else ():
+            parent, separator, last = path.rpartition("/")
+            forms.append((name, parent + separator + _make_upload_name(last)))
         for name, form in forms:
             if (last := form.rpartition("/")[2]) in requested:
                 index[last].append((form, f"{directory}/{name}"))

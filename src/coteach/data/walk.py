@@ -29,6 +29,7 @@ _IGNORED_NAMES = {
 }
 _KNOWN_SUFFIXES = {*SUFFIXES, *EXTENSIONS, *OTHER_EXTENSIONS, *archives.SUFFIXES}
 _DATA_SUFFIXES = {".json", ".xml", ".cls", ".yaml", ".md", ".npy", ".npz", ".pt", ".mp4", ".gz"}
+_ANNOTATION_SUFFIXES = {".json", ".xml", ".yaml", ".yml", ".names"}
 _HIDDEN_NAME = re.compile(r"\.(?!\d)")  # `.22` is a name.
 
 
@@ -40,6 +41,10 @@ class Tree:
     problems: dict[str, str] = field(default_factory=dict)  # for some of `images`
     tables: list[str] = field(default_factory=list)
     archives: list[str] = field(default_factory=list)
+    annotations: list[str] = field(default_factory=list)  # files that may define boxes
+
+    def list_usable_images(self) -> list[str]:
+        return [name for name in self.images if name not in self.problems]
 
     def has_nested_images(self) -> bool:
         return any("/" in name for name in self.images if name not in self.problems)
@@ -124,19 +129,28 @@ def walk_directory(root: DataPath) -> Tree:
         check_row_count(len(tree.images), root)
     tree.images, tree.tables = sorted({*tree.images, *tree.problems}), sorted(tree.tables)
     tree.archives.sort()
+    tree.annotations.sort()
     return tree
 
 
 def add_archive_contents(root: DataPath, tree: Tree) -> Tree:
     """Return the tree with each of its archives entered as a directory."""
     merged = Tree(list(tree.images), dict(tree.problems), list(tree.tables))
+    annotations = list(tree.annotations)
     for archive in tree.archives:
         inner = walk_directory(join_path(root, archive))
         merged.images += [f"{archive}/{name}" for name in inner.images]
         merged.problems |= {f"{archive}/{name}": reason for name, reason in inner.problems.items()}
         merged.tables += [f"{archive}/{name}" for name in inner.tables]
+        annotations += [f"{archive}/{name}" for name in inner.annotations]
         check_row_count(len(merged.images), root)
-    return Tree(sorted(merged.images), merged.problems, sorted(merged.tables), tree.archives)
+    return Tree(
+        sorted(merged.images),
+        merged.problems,
+        sorted(merged.tables),
+        tree.archives,
+        sorted(annotations),
+    )
 
 
 def _is_loop(target: str, directory: str, root: DataPath) -> bool:
@@ -166,6 +180,8 @@ def _add_files(tree: Tree, directory: str, prefix: str, files: list[Entry]) -> N
         elif suffix in EXTENSIONS or entry.path in sniffed:
             target = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
             by_target.setdefault(target, entry.name)
+        elif suffix in _ANNOTATION_SUFFIXES:
+            tree.annotations += [prefix + entry.name] if is_visible else []
         elif suffix in OTHER_EXTENSIONS:
             tree.problems[prefix + entry.name] = f"the format {suffix} is not supported"
     names = list(by_target.values())

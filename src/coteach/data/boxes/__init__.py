@@ -3,52 +3,49 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from coteach.data.boxes import coco, voc, yolo
+from coteach.data.boxes import coco, cvat, voc, yolo
 from coteach.data.boxes.base import AnnotationFile
+from coteach.data.boxes.regions import compute_regions
 from coteach.data.groups import find_roboflow_name
 from coteach.data.listing import Listing, ReadOptions, Row, Rows, check_row_count
 from coteach.data.sources import Source
 from coteach.data.sources.paths import DataPath
-from coteach.data.walk import Tree, walk_directory
+from coteach.data.walk import Tree
 
-LAYOUTS = COCO, VOC, YOLO = "COCO boxes", "Pascal VOC boxes", "YOLO boxes"
-MIN_ANNOTATED_SHARE = 0.6  # of a directory's images. Fewer may be extras of a classification set.
+LAYOUTS = COCO, CVAT, VOC, YOLO = "COCO boxes", "CVAT boxes", "Pascal VOC boxes", "YOLO boxes"
+_READERS = {
+    COCO: coco.read_files,
+    CVAT: cvat.read_files,
+    VOC: voc.read_files,
+    YOLO: yolo.read_files,
+}
+_LAYOUT_BY_SUFFIX = {".json": COCO, ".xml": CVAT, ".yaml": YOLO, ".yml": YOLO}
 
 
-def read_listing(path: DataPath, options: ReadOptions, tree: Tree | None = None) -> Listing | None:
-    """A COCO file; a YOLO `data.yaml`; or with its `tree`, a directory in any of the formats."""
-    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        return _build_listing(path, YOLO, read_files(path, YOLO, options))
-    if path.suffix.lower() == ".json" and path.is_file():
-        return _build_listing(path, COCO, read_files(path, COCO, options))
-    if tree is None:
+def read_listing(path: DataPath, options: ReadOptions) -> Listing | None:
+    """Read a COCO file, a CVAT file with boxes, or a YOLO configuration."""
+    if not (layout := _LAYOUT_BY_SUFFIX.get(path.suffix.lower())) or not path.is_file():
         return None
-    min_count = MIN_ANNOTATED_SHARE * (len(tree.images) - len(tree.problems))
+    return _build_listing(path, layout, read_files(path, layout, options, None), options)
+
+
+def read_directory(path: DataPath, options: ReadOptions, tree: Tree) -> Iterator[Listing]:
+    """Yield a listing for each format in which the directory has boxes."""
     for layout in LAYOUTS:
-        if files := read_files(path, layout, options, tree):
-            is_declared = layout == COCO or (layout == YOLO and bool(files[0].classes))
-            if is_declared or len(files) > min_count:
-                return _build_listing(path, layout, files)
-    return None
+        files = read_files(path, layout, options, tree)
+        if listing := _build_listing(path, layout, files, options):
+            yield listing
 
 
 def read_files(
-    path: DataPath, layout: str, options: ReadOptions, tree: Tree | None = None
+    path: DataPath, layout: str, options: ReadOptions, tree: Tree | None
 ) -> list[AnnotationFile]:
-    if layout == COCO:
-        return coco.read_files(path, options)
-    configuration = yolo.read_configuration(path) if layout == YOLO else None
-    tree = tree or walk_directory(configuration.root if configuration else path)
-    images = [name for name in tree.images if name not in tree.problems]
-    return (
-        yolo.read_files(configuration, images, tree.tables)
-        if configuration
-        else voc.read_files(path, images)
-    )
+    """`tree` is that of the directory `path`, or None if `path` is a file."""
+    return _READERS[layout](path, options, tree)
 
 
 def name_boxes(files: list[AnnotationFile]) -> Iterator[tuple[AnnotationFile, int, str]]:
-    """Each box's file, its index there, and its name: its image's, and its number in that image."""
+    """Yield each box's file, its index in that file, and its name, `IMAGE#boxN`."""
     counts = Counter[str]()
     for file in files:
         for index, box in enumerate(file.boxes):
@@ -56,16 +53,19 @@ def name_boxes(files: list[AnnotationFile]) -> Iterator[tuple[AnnotationFile, in
             yield file, index, f"{box.image}#box{counts[box.image]}"
 
 
-def _build_listing(path: DataPath, layout: str, files: list[AnnotationFile]) -> Listing | None:
-    def build_row(file: AnnotationFile, index: int, name: str) -> Row:
-        image, image_path, label, region, problem = file.boxes[index]
-        problem = problem or (
-            "file not found" if not image_path else "" if region else "an empty box"
-        )
-        group = find_roboflow_name(image) or image
-        return Row(name, Source(image_path, box=region), label, file.split, group, problem)
-
-    if not (rows := Rows.collect(build_row(*item) for item in name_boxes(files))):
+def _build_listing(
+    path: DataPath, layout: str, files: list[AnnotationFile], options: ReadOptions
+) -> Listing | None:
+    if not (boxes := [box for file in files for box in file.boxes]):
         return None
-    check_row_count(len(rows), path)
-    return Listing(layout, path, rows, files[0].classes)
+    check_row_count(len(boxes), path)
+    regions = compute_regions(boxes, options.box_orientation)
+
+    def iterate_rows() -> Iterator[Row]:
+        for box, region, (file, _, name) in zip(boxes, regions, name_boxes(files), strict=True):
+            problem = box.problem or region.problem or ("" if box.path else "file not found")
+            problem = problem or ("" if region.box else "an empty box")
+            group = find_roboflow_name(box.image) or box.image
+            yield Row(name, Source(box.path, box=region.box), box.label, file.split, group, problem)
+
+    return Listing(layout, path, Rows.collect(iterate_rows()), files[0].classes)

@@ -1,24 +1,23 @@
-"""What the formats of detection data have in common."""
+"""The types and checks that the formats of detection data share."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import PurePosixPath
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from coteach.data.images import decode_image
 from coteach.data.labels import ClassMatcher
-from coteach.data.sources import Source, read_bytes
 from coteach.data.sources.paths import DataPath
 from coteach.data.splits import find_split
-from coteach.errors import CoteachError, UnreadableImageError
+from coteach.errors import CoteachError
+
+PROBE_COUNT = 40  # files that are read to detect a format
 
 
 class Box(NamedTuple):
     image: str  # its name
     path: str  # of the image; empty if it was not found
     label: str
-    region: str  # as `Source.box`; empty if it has no area
+    edges: Sequence[float]  # left, top, right, bottom
+    # The image's declared width and height, or zeros. None if `edges` are fractions.
+    size: Sequence[float] | None
     problem: str = ""
 
 
@@ -27,39 +26,29 @@ class AnnotationFile(NamedTuple):
     split: str
     boxes: list[Box]
     classes: list[str]  # in the format's own order, if it has one
-    # The file's content with new labels for some boxes, by index. An empty label removes the box.
+    # Returns the file's content with new labels by box index. An empty label removes the box.
     rewrite: Callable[[Mapping[int, str]], bytes]
+    # The index of each box for `rewrite`, if `boxes` are only a part of the file.
+    indices: Sequence[int] = ()
 
 
-def format_region(edges: Sequence[float], size: Sequence[float] = (1, 1)) -> str:
-    """`edges` are left, top, right and bottom, in an image of `size`. They are clipped to it."""
-    if not all(map(math.isfinite, edges)) or min(size) <= 0:
-        return ""
-    shares = [
-        round(min(max(edge / side, 0), 1), 6)
-        for edge, side in zip(edges, [*size, *size], strict=True)
-    ]
-    return (
-        ",".join(f"{share:.6f}" for share in shares)
-        if shares[2] > shares[0] and shares[3] > shares[1]
-        else ""
-    )
+def compute_bounds(coordinates: Sequence[float]) -> list[float]:
+    """Return the edges of the bounding box of the points x1, y1, x2, y2…"""
+    xs, ys = coordinates[0::2], coordinates[1::2]
+    return [min(xs), min(ys), max(xs), max(ys)]
 
 
-def complete_size(size: Sequence[float], path: str) -> Sequence[float]:
-    """Some tools declare a size of 0, or none."""
-    try:
-        return (
-            size
-            if min(size) > 0 or not path
-            else decode_image(read_bytes(Source(path)), 2**30).size
-        )
-    except UnreadableImageError:
-        return 1, 1  # Reading the image fails again, where that is recorded.
+def select_probes[Item](items: Sequence[Item]) -> Sequence[Item]:
+    """Return at most `PROBE_COUNT` evenly spaced items."""
+    return items[:: 1 + len(items) // PROBE_COUNT]
+
+
+def get_stem(name: str) -> str:
+    return name.rpartition("/")[2].rsplit(".", 1)[0]
 
 
 def find_path_split(name: str, default: str = "train") -> str:
-    """From the file's name, or else from the nearest directory."""
+    """Return the split in the last component of `name` that has one."""
     return next(filter(None, map(find_split, reversed(name.split("/")))), default)
 
 
@@ -69,19 +58,23 @@ def find_class_code[Code](codes: Mapping[str, Code], label: str, path: DataPath)
     return codes[name]
 
 
-class ImageFinder:
-    """An annotation file's image has its stem. Of several, the nearest path is taken."""
+def build_mapping[Key: Hashable, Value](
+    items: Iterable[tuple[Key, Value]], describe_conflict: Callable[[Key, Value, Value], str]
+) -> dict[Key, Value]:
+    """Build a dictionary, and raise `CoteachError` if a key has two different values."""
+    mapping: dict[Key, Value] = {}
+    for key, value in items:
+        if mapping.setdefault(key, value) != value:
+            raise CoteachError(describe_conflict(key, mapping[key], value))
+    return mapping
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._by_stem = defaultdict(list)
-        for name in names:
-            self._by_stem[PurePosixPath(name).stem].append(name)
 
-    def find_image(self, annotation_name: str) -> str:
-        path = PurePosixPath(annotation_name)
-        candidates, parts = self._by_stem.get(path.stem, []), set(path.parent.parts)
-        if split := find_path_split(str(path.parent), ""):  # Splits may repeat a stem.
-            candidates = [
-                n for n in candidates if find_path_split(n.rpartition("/")[0], split) == split
-            ]
-        return max(candidates, key=lambda name: len(parts & set(name.split("/"))), default="")
+def check_distinct_names(classes: Iterable[tuple[Hashable, str]], path: object) -> None:
+    """`classes` are the ids and names in use. Two ids with one name would merge their classes."""
+    build_mapping(
+        ((name, code) for code, name in classes),
+        lambda name, first, second: (
+            f"{path} gives the name {name!r} to the class ids {first!r} and {second!r}; "
+            "rename one of them"
+        ),
+    )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from coteach.data import boxes, columns, tables
+from coteach.data.boxes import cvat
 from coteach.data.listing import Listing, ReadOptions, Rows, check_row_count
 from coteach.data.readers import directories, webdataset
 from coteach.data.readers.hints import (
@@ -18,15 +19,18 @@ from coteach.data.readers.table import build_listing, disambiguate_names, open_t
 from coteach.data.safe_csv import unescape_formula
 from coteach.data.sources.paths import DataPath, join_path
 from coteach.data.sources.store import get_store
-from coteach.data.walk import add_archive_contents, walk_directory
+from coteach.data.tables.base import SOURCE_COLUMN
+from coteach.data.walk import Tree, add_archive_contents, walk_directory
 from coteach.errors import CoteachError, StorageError, format_names, format_parameter
+from coteach.progress import logger
 from coteach.shell import join_command
 
 MAX_PREVIEW_IMAGES = 3
+MIN_ANNOTATED_SHARE = 0.2  # of the images. Fewer boxes may be extras of a classification set.
 
 
 def read_directory(path: DataPath, options: ReadOptions) -> Listing:
-    outer_tree = tree = walk_directory(path)
+    tree = walk_directory(path)
     shards = [
         name
         for name in tree.tables
@@ -34,26 +38,33 @@ def read_directory(path: DataPath, options: ReadOptions) -> Listing:
     ]
     if shards and not tree.has_nested_images():
         return _read_shards(path, shards, options)
-    # Archives beside images count as backups, unless those are a few top-level previews.
-    if tree.archives and not tree.has_nested_images() and len(tree.images) <= MAX_PREVIEW_IMAGES:
-        get_store().archives.load_indexes(
-            (str(join_path(path, name)) for name in tree.archives), options.map_slices
-        )
+    if _is_in_archives(tree):
+        _load_indexes(path, tree, options)
         if found := webdataset.read_shards(path, path, tree.archives, options):
             return found
         tree = add_archive_contents(path, tree)
     if not tree.images:
         raise CoteachError(f"found no images in {path}{suggest_table(path, tree)}")
+    uses_annotations = options.need_labels and not options.class_depth
+    annotated, is_sparse = (
+        _read_annotations(path, tree, options) if uses_annotations else (None, False)
+    )
+    if annotated and not is_sparse:
+        return annotated
     listing = directories.build_listing(
         path, tree, options.class_depth or (None if options.need_labels else 1)
     )
-    if options.need_labels and not options.class_depth and has_no_classes(listing, tree):
-        if found := boxes.read_listing(path, options, outer_tree):
-            return found
+    if uses_annotations and has_no_classes(listing, tree):
+        if annotated:
+            return annotated
         if by_split := find_split_tables(tree):
             return _read_tables(path, "a table for each split", by_split, options)
         if hint := suggest_table(path, tree) or suggest_other_input(listing, tree):
             raise CoteachError(f"{path} has no class directories{hint}")
+    if annotated:
+        logger.warning(
+            f"{path} is read as class directories, because few images have {annotated.layout}."
+        )
     for name in ("group_column", "annotator_column", "weight_column"):
         if column := getattr(options, name):
             hint = f"; for groups in file names, pass {format_parameter('group_pattern')}"
@@ -68,13 +79,49 @@ def read_directory(path: DataPath, options: ReadOptions) -> Listing:
     )
 
 
+def _is_in_archives(tree: Tree) -> bool:
+    """Archives beside images count as backups, unless those are a few top-level previews."""
+    return (
+        bool(tree.archives)
+        and not tree.has_nested_images()
+        and len(tree.images) <= MAX_PREVIEW_IMAGES
+    )
+
+
+def _load_indexes(path: DataPath, tree: Tree, options: ReadOptions) -> None:
+    paths = (str(join_path(path, name)) for name in tree.archives)
+    get_store().archives.load_indexes(paths, options.map_slices)
+
+
+def add_data_archives(path: DataPath, tree: Tree) -> Tree:
+    """Return the tree with the contents of its archives, if those hold the data."""
+    return add_archive_contents(path, tree) if _is_in_archives(tree) else tree
+
+
+def _read_annotations(
+    path: DataPath, tree: Tree, options: ReadOptions
+) -> tuple[Listing | None, bool]:
+    """Return what annotation files define, and whether they cover too few images to outrank
+    directory names."""
+    sparse_listing = None
+    has_configuration = any(name.endswith((".yaml", ".yml")) for name in tree.annotations)
+    for listing in boxes.read_directory(path, options, tree):
+        image_count = len({source.path for source in listing.rows.sources} - {""})
+        if image_count >= MIN_ANNOTATED_SHARE * len(tree.list_usable_images()) or (
+            listing.layout == boxes.YOLO and has_configuration
+        ):
+            return listing, False
+        sparse_listing = sparse_listing or listing
+    if not sparse_listing and (export := cvat.find_export(path, tree)):
+        return build_listing(open_table(export, options), options), False
+    return sparse_listing, True
+
+
 def _mark_reviewed(listing: Listing, path: DataPath) -> Listing:
     """`relabel` lists the images that a person labelled, beside the directories that it writes."""
     try:
         table, rows = open_table(path, ReadOptions()), listing.rows
-        origins = zip(
-            table.read_cells("image"), table.read_cells(columns.SOURCE_COLUMN), strict=True
-        )
+        origins = zip(table.read_cells("image"), table.read_cells(SOURCE_COLUMN), strict=True)
         names = {unescape_formula(name) for name, origin in origins if origin == "reviewed"}
         reviewed = [row.label if row.name in names else "" for row in rows]
         return replace(listing, rows=replace(rows, reviewed=reviewed))

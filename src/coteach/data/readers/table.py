@@ -11,7 +11,8 @@ from coteach.data.locate import Matches, locate_files
 from coteach.data.sources import Source, read_bytes
 from coteach.data.sources.paths import DataPath
 from coteach.data.splits import SPLITS, find_split
-from coteach.data.tables.base import Table
+from coteach.data.tables.base import OUTPUT_COLUMNS, SOURCE_COLUMN, Table
+from coteach.data.tables.label_studio import AnnotationTable
 from coteach.errors import CoteachError, UnreadableImageError, format_parameter
 
 
@@ -40,7 +41,10 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
     if not names:
         raise CoteachError(f"{table.path} has no rows")
     blanks = [""] * len(names)
-    labels, order, reviewed, is_ordered = blanks, [], blanks, False
+    labels, order, reviewed, is_ordered, tie_breakers = blanks, [], blanks, False, {}
+    groups, annotators = (
+        table.read_cells(roles[r]) if r in roles else blanks for r in ("group", "annotator")
+    )
     if options.need_labels:
         columns.check_not_boxes(table, list(filter(None, names)))
         chosen = columns.find_label_columns(table, options, list(roles.values()))
@@ -48,14 +52,12 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
         order = chosen if len(chosen) > 1 else table.get_class_names(chosen[0])
         is_ordered = table.is_ordered(chosen[0])
         roles["one-hot" if len(chosen) > 1 else "label"] = ", ".join(chosen)
-        if columns.SOURCE_COLUMN in table.header:  # `relabel` wrote this table.
-            origins = table.read_cells(columns.SOURCE_COLUMN)
-            reviewed = [a if b == "reviewed" else "" for a, b in zip(labels, origins, strict=True)]
+        if isinstance(table, AnnotationTable):
+            tie_breakers = dict(zip(names, table.read_labels(chosen[0]), strict=True))
+        if SOURCE_COLUMN in table.header:  # `relabel` wrote this table.
+            labels, reviewed, annotators = _apply_resolutions(table, names, labels, annotators)
     splits = columns.read_splits(table, split_column) if split_column else blanks
     splits = [table_split] * len(names) if table_split else splits
-    groups, annotators = (
-        table.read_cells(roles[r]) if r in roles else blanks for r in ("group", "annotator")
-    )
     weights = columns.read_weights(table, roles["weight"]) if "weight" in roles else blanks
     image_column = roles.get("image", "")
     sources = table.get_sources()
@@ -119,7 +121,28 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
         table.header,
         is_ordered=is_ordered,
         has_images=has_images,
+        tie_breakers=tie_breakers,
     )
+
+
+def _apply_resolutions(
+    table: Table, names: list[str], labels: list[str], annotators: list[str]
+) -> tuple[list[str], list[str], list[str]]:
+    """Return the labels, reviewed labels and annotators of a table that `relabel` wrote."""
+    sources, resolved, votes = (
+        table.read_cells(column) if column in table.header else [""] * len(names)
+        for column in OUTPUT_COLUMNS
+    )
+    labels, annotators, reviewed, seen = list(labels), list(annotators), [""] * len(names), set()
+    for index, (name, source) in enumerate(zip(names, sources, strict=True)):
+        if source == "reviewed":
+            reviewed[index] = resolved[index] or labels[index]
+            labels[index] = votes[index] or labels[index]
+        elif resolved[index] or votes[index]:  # The model's label is the image's only vote.
+            labels[index] = "" if name in seen else resolved[index] or labels[index]
+            annotators[index] = annotators[index] and source
+            seen |= {name} - {""}
+    return labels, reviewed, annotators
 
 
 def _locate_split(table: Table, cells: set[str], split: str, options: ReadOptions) -> Matches:

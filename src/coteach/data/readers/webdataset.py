@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from coteach.data import columns
+from coteach.data.boxes.yolo_lines import has_label_line
 from coteach.data.images import EXTENSIONS
 from coteach.data.listing import Listing, ReadOptions, check_row_count, escape_file_name
 from coteach.data.readers.hints import find_table_split
@@ -200,6 +201,8 @@ def _has_sample_labels(
     label_names = filter(None, [options.label_column, options.default_columns.get("label")])
     if table.find_columns([*columns.LABEL_NAMES, *label_names]):
         return True
+    if any(has_label_line(str(record.get("txt", ""))) for record in records):
+        return False
     directories = {
         source.path.rpartition("/")[0]
         for source, problem in zip(table.get_sources() or (), problems, strict=True)

@@ -5,13 +5,14 @@ from collections.abc import Collection
 
 from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, normalise_header
+from coteach.data.tables.cvat import read_cvat
+from coteach.data.tables.label_studio import detect_annotations, read_label_studio
 from coteach.data.tables.text import (
     build_record_table,
     parse_delimited_table,
     parse_json_lines,
     read_text,
 )
-from coteach.data.tables.tools import read_cvat, read_label_studio
 from coteach.errors import CoteachError, summarise_error
 
 TEXT_SUFFIXES = {".csv", ".tsv", ".txt"}
@@ -41,7 +42,7 @@ def read_table(path: DataPath, encoding: str, known_columns: Collection[str]) ->
     if path.suffix.lower() in JSON_SUFFIXES:
         return build_record_table(path, parse_json_lines(path, text))
     try:
-        return parse_delimited_table(path, text, known)
+        return detect_annotations(parse_delimited_table(path, text, known))
     except csv.Error as error:
         raise CoteachError(
             f"cannot read {path}: {summarise_error(error)}; check its quotes"

@@ -10,6 +10,12 @@ from coteach.data.sources import Source
 from coteach.data.sources.paths import DataPath
 from coteach.errors import CoteachError
 
+# The columns that `relabel` adds.
+SOURCE_COLUMN = "label_source"  # where each label came from
+RESOLVED_COLUMN = "resolved_label"  # with several rows for an image: what overrides their votes
+VOTE_COLUMN = "annotator_label"  # with one row for each image: the annotator's replaced label
+OUTPUT_COLUMNS = SOURCE_COLUMN, RESOLVED_COLUMN, VOTE_COLUMN
+
 
 @dataclass(frozen=True)
 class Table:
@@ -28,6 +34,10 @@ class Table:
         if multiline := [label for label in set(labels) if "\n" in label]:
             raise CoteachError(f"the label {min(multiline)[:60]!r} spans lines; check its quotes")
         return labels
+
+    def read_votes(self, column: str) -> list[str]:
+        """Return the label that each row contributes to its image."""
+        return self.read_labels(column)
 
     def get_class_names(self, column: str) -> list[str]:
         return []

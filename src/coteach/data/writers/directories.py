@@ -7,17 +7,20 @@ import re
 import shutil
 import sys
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from coteach import files
-from coteach.data.columns import CHANGES_TABLE, SOURCE_COLUMN
+from coteach.data.columns import CHANGES_TABLE
+from coteach.data.dataset import sort_rows
 from coteach.data.images import decode_image
 from coteach.data.labels import normalise_label
 from coteach.data.listing import Listing, Row
 from coteach.data.safe_csv import format_csv
 from coteach.data.sources import Source, filesystem, is_remote_file, read_bytes
 from coteach.data.sources.filesystem import map_requests
+from coteach.data.tables.base import SOURCE_COLUMN
 from coteach.data.walk import is_hidden_name
 from coteach.data.writers.changes import Changes
 from coteach.errors import UnreadableImageError
@@ -32,8 +35,7 @@ _RESERVED_ON_WINDOWS = re.compile(
 
 @contextlib.contextmanager
 def stage_directory(out: Path, log: list[list[str]]) -> Iterator[Path]:
-    """A directory that becomes `out`, with `log` as the `changes.csv` that says which labels are
-    not the original ones."""
+    """Yield a temporary directory that is renamed to `out`, with `log` as its `changes.csv`."""
     staging = out.absolute().with_name(f".{out.absolute().name}.{uuid.uuid4().hex[:8]}.tmp")
     staging.mkdir(parents=True)
     try:
@@ -48,12 +50,12 @@ def stage_directory(out: Path, log: list[list[str]]) -> Iterator[Path]:
 
 
 def make_file_name(name: str) -> str:
-    """One path component that this system allows."""
+    """Return `name` as a path component that this system allows."""
     return _RESERVED_ON_WINDOWS.sub("_", name) if files.IS_WINDOWS else name
 
 
 def try_link(path: str, target: Path) -> bool:
-    """False for a virtual file, and where the system refuses links, as Windows does by default."""
+    """Return False for a virtual file, or if the system refuses links, as Windows may."""
     if filesystem.is_virtual(path):
         return False
     try:
@@ -65,7 +67,7 @@ def try_link(path: str, target: Path) -> bool:
 
 def write_directories(listing: Listing, changes: Changes, out: Path, copy: bool) -> None:
     has_splits, log = any(row.split != "train" for row in listing.rows), list[list[str]]()
-    rows = list({row.source: row for row in listing.rows if not row.problem}.values())
+    rows = list(_merge_votes(listing))
     labels = [changes.get(row.name, row).label for row in rows]
     names = _name_directories([*(row.label for row in rows), *labels], listing.case_sensitive)
     is_remote = any(is_remote_file(row.source) for row in rows)
@@ -80,8 +82,19 @@ def write_directories(listing: Listing, changes: Changes, out: Path, copy: bool)
                 log.append([new_name, row.name, row.label, label, change.source])
 
 
+def _merge_votes(listing: Listing) -> Iterator[Row]:
+    """Yield a row for each usable image of each split, with its majority label."""
+    by_image: dict[tuple[Source, str], list[Row]] = defaultdict(list)
+    for row in sort_rows(listing).rows:
+        if not row.problem:
+            by_image[row.source, row.split].append(row)
+    for rows in by_image.values():
+        votes = [row.label for row in rows if row.label]
+        yield rows[0]._replace(label=rows[0].reviewed or max(votes, key=votes.count, default=""))
+
+
 def _name_directories(labels: Iterable[str], case_sensitive: bool) -> dict[str, str]:
-    """By label. Two classes never share a directory, even if their names had to be changed."""
+    """Return each label's directory name. Sanitised names stay distinct between classes."""
     names: dict[str, str] = {}
     owners: dict[str, str] = {}
     for label in sorted(set(labels), key=lambda label: (_make_visible_name(label) != label, label)):
@@ -102,7 +115,7 @@ def _make_visible_name(label: str) -> str:
 
 
 def _download_image(source: Source) -> bytes | None:
-    """None for a local image, and for an unreadable one."""
+    """Return None for a local or unreadable image."""
     with contextlib.suppress(UnreadableImageError):
         return read_bytes(source) if is_remote_file(source) else None
     return None

@@ -2,139 +2,131 @@
 
 import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from coteach.data import columns, tables
-from coteach.data.columns import SOURCE_COLUMN
-from coteach.data.labels import ClassMatcher
 from coteach.data.listing import Listing, ReadOptions
 from coteach.data.readers.table import open_table
-from coteach.data.tables.base import Table, format_cell
-from coteach.data.tables.text import parse_json_lines, read_text
-from coteach.data.writers.changes import Change, Changes
+from coteach.data.tables import label_studio
+from coteach.data.tables.base import OUTPUT_COLUMNS, RESOLVED_COLUMN, Table
+from coteach.data.tables.text import parse_json, parse_json_lines, read_text
+from coteach.data.writers.changes import Changes
+from coteach.data.writers.table_edits import Edit, LabelEncoder, plan_edits
 from coteach.errors import CoteachError, format_parameter
 from coteach.files import write_atomically
 
 
-def write_table(listing: Listing, options: ReadOptions, changes: Changes, out: Path) -> None:
+def write_table(
+    listing: Listing, options: ReadOptions, changes: Changes, out: Path, renames: Mapping[str, str]
+) -> None:
     suffix = listing.path.suffix.lower()
-    suffix = ".csv" if suffix in tables.EXCEL_SUFFIXES | tables.TOOL_SUFFIXES else suffix
-    if out.suffix.lower() != suffix:
+    suffixes = [".csv" if suffix in tables.EXCEL_SUFFIXES | tables.TOOL_SUFFIXES else suffix]
+    suffixes += [suffix] * (suffix == ".json")
+    if (suffix := out.suffix.lower()) not in suffixes:
         raise CoteachError(
             f"the data is a {listing.path.suffix} table, "
-            f"so {format_parameter('out')} must end in {suffix}"
+            f"so {format_parameter('out')} must end in {' or '.join(suffixes)}"
         )
     table = open_table(listing.path, options)
-    by_row = [changes.get(row.name) for row in listing.rows]
     taken = [column for role, column in listing.columns.items() if role not in ("label", "one-hot")]
     label_columns = columns.find_label_columns(table, options, taken)
-    for change in filter(None, by_row):
-        if len(label_columns) > 1 and change.label and change.label not in label_columns:
-            raise CoteachError(f"the one-hot table has no column for the class {change.label!r}")
+    edits = plan_edits(listing, table, label_columns, changes, renames)
     with write_atomically(out) as temporary_path:
         if suffix in tables.PARQUET_SUFFIXES:
-            return _write_parquet(table, label_columns, by_row, temporary_path)
-        with temporary_path.open(
-            "w", encoding=options.encoding.removesuffix("-sig"), newline=""
-        ) as file:
+            from coteach.data.writers.parquet import write_parquet
+
+            return write_parquet(table, label_columns, edits, temporary_path)
+        encoding = options.encoding.removesuffix("-sig")
+        with temporary_path.open("w", encoding=encoding, newline="") as file:
             if suffix in tables.JSON_SUFFIXES:
-                text = read_text(table.path, options.encoding)
-                for record in _apply_changes(
-                    parse_json_lines(table.path, text), label_columns, by_row
-                ):
-                    file.write(json.dumps(record) + "\n")
+                records = list(
+                    parse_json_lines(table.path, read_text(table.path, options.encoding))
+                )
+                edited = _edit_records(records, label_columns, edits)
+                file.writelines(f"{json.dumps(record)}\n" for record in edited)
+            elif suffix == ".json":
+                items = parse_json(table.path, read_text(table.path, options.encoding))
+                edit = _edit_tasks if any(map(label_studio.is_task, items)) else _edit_records
+                json.dump(list(edit(items, label_columns, edits)), file)
             else:
-                _write_delimited(table, label_columns, by_row, file)
+                _write_delimited(table, label_columns, edits, file)
     return None
 
 
-def _apply_changes(
-    records: Any,
-    label_columns: Sequence[Any],
-    by_row: Sequence[Change | None],
-    source_column: Any = SOURCE_COLUMN,
-    names: Sequence[str] = (),
-) -> Any:
-    """The records that stay, with their label cells and their source set."""
-    for record, change in zip(records, by_row, strict=True):
-        if change is None:
-            yield record | {source_column: record.get(source_column) or "given"}
-        elif change.label:
-            cells: list[Any] = [change.label]
-            if len(label_columns) > 1:
-                cells = [int(change.label == name) for name in names or label_columns]
-            yield (
-                record
-                | dict(zip(label_columns, cells, strict=True))
-                | {source_column: change.source}
-            )
+def _edit_records(
+    records: Sequence[dict[str, Any]], label_columns: Sequence[str], edits: Sequence[Edit]
+) -> Iterator[dict[str, Any]]:
+    keys = {key.strip(): key for record in records for key in record}
+    encoders = {
+        column: LabelEncoder([r.get(keys[column]) for r in records], len(label_columns) > 1)
+        for column in label_columns
+    }
+    for record, edit in zip(records, edits, strict=True):
+        if edit is not None:
+            yield record | {
+                keys.get(column, column): encoders[column].encode_label(cell)
+                if column in encoders
+                else cell
+                for column, cell in edit.items()
+            }
+
+
+def _edit_tasks(
+    tasks: Sequence[dict[str, Any]], label_columns: Sequence[str], edits: Sequence[Edit]
+) -> Iterator[dict[str, Any]]:
+    """Edit Label Studio's tasks in place. Added columns go into each task's `data`."""
+    controls = {column: name for name, column in label_studio.list_controls(tasks).items()}
+    rows, kept = list(label_studio.iterate_annotations(tasks)), {}
+    results = (result for _, annotation in rows for result in annotation.get("result") or ())
+    templates = {r.get("from_name", "label"): r for r in results if "choices" in r.get("value", ())}
+    for (task, annotation), edit in zip(rows, edits, strict=True):
+        if edit is None:
+            continue
+        kept[id(task)] = task
+        for column, cell in edit.items():
+            if column not in controls:
+                task.get("data", task)[column] = cell
+                continue
+            if not annotation:
+                task["annotations"] = [*(task.get("annotations") or ()), annotation]
+            name, answers = controls[column], annotation.get("result") or []
+            own = [r for r in answers if r.get("from_name", "label") == name and "value" in r]
+            if not own:
+                template = {key: value for key, value in templates[name].items() if key != "id"}
+                own = [template | {"value": {}}]
+                annotation["result"] = [*answers, *own]
+            own[-1]["value"]["choices"] = [cell]
+    return iter(kept.values())
 
 
 def _write_delimited(
-    table: Table, label_columns: list[str], by_row: list[Change | None], file: Any
+    table: Table, label_columns: Sequence[str], edits: Sequence[Edit], file: TextIO
 ) -> None:
-    header = table.header if SOURCE_COLUMN in table.header else [*table.header, SOURCE_COLUMN]
-    writer = csv.writer(file, delimiter=table.delimiter, lineterminator="\n")
-    if table.has_header:
+    edited_columns = {column for edit in edits if edit for column in edit}
+    added = [c for c in OUTPUT_COLUMNS if c in edited_columns and c not in table.header]
+    # A list of `path label` lines has no header and no quoting, so it cannot hold empty cells.
+    has_header = table.has_header or RESOLVED_COLUMN in added
+    has_spaces = any(" " in cell for edit in edits if edit for cell in edit.values())
+    needs_quoting = has_header and (len(added) > 1 or has_spaces)
+    delimiter = "\t" if table.delimiter == " " and needs_quoting else table.delimiter
+    header = [*table.header, *added]
+    indices = {column: header.index(column) for column in edited_columns}
+    encoders = {c: LabelEncoder(table.read_cells(c), len(label_columns) > 1) for c in label_columns}
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    if has_header:
         writer.writerow(header)
-    records = (dict(enumerate(record)) for record in table.records)  # Headers may repeat.
-    indices = [header.index(column) for column in label_columns]
-    for record in _apply_changes(
-        records, indices, by_row, header.index(SOURCE_COLUMN), label_columns
-    ):
-        cells = list(record.values())[: None if table.has_header else -1]
-        if table.delimiter == " ":  # a list of `path label` lines, which has no quoting
+    for record, edit in zip(table.records, edits, strict=True):
+        if edit is None:
+            continue
+        cells = [*record, *[""] * len(added)]
+        for column, cell in edit.items():
+            cells[indices[column]] = (
+                encoders[column].encode_label(cell) if column in encoders else cell
+            )
+        cells = cells if has_header else cells[: len(record)]
+        if delimiter == " ":
             file.write(" ".join(cells) + "\n")
         else:
             writer.writerow(cells)
-
-
-def _write_parquet(
-    table: Any, label_columns: list[str], by_row: list[Change | None], out: Path
-) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    schema = table.file.schema_arrow
-    if SOURCE_COLUMN not in schema.names:
-        schema = schema.append(pa.field(SOURCE_COLUMN, pa.string()))
-    is_ordered, names = table.is_ordered(label_columns[0]), table.get_class_names(label_columns[0])
-    if names:
-        find_class = ClassMatcher(names).find_class
-        if new := {c.label for c in by_row if c and c.label and not find_class(c.label)}:
-            raise CoteachError(
-                f"column {label_columns[0]!r} has no number for the class {min(new)!r}"
-            )
-        codes = {name: str(code) for code, name in enumerate(names)}
-        by_row = [c and c._replace(label=codes.get(find_class(c.label) or "", "")) for c in by_row]
-    touched, start = [name for name in (*label_columns, SOURCE_COLUMN) if name in table.header], 0
-    with pq.ParquetWriter(out, schema) as writer:
-        for batch in table.file.iter_batches(1024):
-            changes, start = by_row[start : start + len(batch)], start + len(batch)
-            stored = batch.select(touched).to_pylist()
-            for record in stored if is_ordered else ():
-                record[label_columns[0]] = codes.get(format_cell(record[label_columns[0]]))
-            records = list(_apply_changes(stored, label_columns, changes))
-            kept = batch.filter(
-                pa.array([change is None or bool(change.label) for change in changes])
-            )
-            arrays = {name: kept.column(name) for name in kept.schema.names}
-            for name in (*label_columns, SOURCE_COLUMN):
-                cells = [None if r[name] is None else format_cell(r[name]) or None for r in records]
-                try:
-                    kind = schema.field(name).type
-                    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-                    lists = [[cell] if cell else [] for cell in cells] if is_list else None
-                    arrays[name] = (
-                        pa.array(lists) if lists else pa.array(cells, pa.string())
-                    ).cast(pa.int32() if is_ordered and name != SOURCE_COLUMN else kind)
-                    if is_ordered and name != SOURCE_COLUMN:
-                        grades = pa.DictionaryArray.from_arrays(arrays[name], names, ordered=True)
-                        arrays[name] = grades.cast(kind)
-                except pa.ArrowException as error:
-                    raise CoteachError(
-                        f"column {name!r} cannot hold the corrected labels"
-                    ) from error
-            writer.write_table(pa.table(arrays, schema))
