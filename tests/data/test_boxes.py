@@ -45,7 +45,7 @@ def test_only_the_bytes_of_changed_classes_differ(form, tmp_path):
 
 def test_a_box_is_shown_in_its_image_and_trained_on_as_a_crop(tiny, tmp_path):
     path = write_scenes(tmp_path / "data", "coco", False) / "annotations/instances.json"
-    run = coteach.train(path, tmp_path / "run", **tiny)
+    run = coteach.train(path, tmp_path / "run", method="ce", **tiny)
     assert run.evaluate(path)["accuracy"] == 1 and run.to_dataset()[0][0].size == (32, 32)
     row = next(row for row, found in enumerate(run.labels) if found.image.endswith("#box2"))
     shown = np.asarray(Image.open(io.BytesIO(make_thumbnail(run.findings.get_source(row), 720))))

@@ -97,7 +97,7 @@ def test_unseen_classes_duplicates_and_leaks_are_reported(tmp_path, tiny):
     save_image(root / "test/green/leak.png", 1, 2)
     save_image(root / "test/yellow/new.png", 3, 0)
     (root / "test/red").mkdir()
-    run = coteach.train(root, tmp_path / "run", **tiny)
+    run = coteach.train(root, tmp_path / "run", method="ce", **tiny)
     result = run.evaluate(root)
     assert (result["accuracy"], result["count"], result["unseen_classes"]) == (0.5, 2, ["yellow"])
     assert run.record.metrics.test_accuracy == 0.5 and "'yellow'" in run.summary()
@@ -120,7 +120,12 @@ def test_test_labels_influence_nothing(tmp_path, tiny):
             tmp_path / name / "test", per_class=4, classes=classes, first_seed=99
         )
         run = coteach.train(
-            tmp_path / name, tmp_path / f"run-{name}", method="nested-coteaching", **tiny
+            tmp_path / name,
+            tmp_path / f"run-{name}",
+            method="nested-coteaching",
+            epochs=2,
+            stage2_epochs=2,
+            **tiny,
         )
         weights.append((run.directory / "model.safetensors").read_bytes())
     assert weights[0] == weights[1]
@@ -215,7 +220,7 @@ def test_animal10n_in_both_layouts(tmp_path, tiny):
         decode_image(read_bytes(source), 64, source.raw_side).tobytes()
         == make_image(1, 1, (64, 64)).tobytes()
     )
-    run = coteach.train(tmp_path / "binary", tmp_path / "run", **tiny)
+    run = coteach.train(tmp_path / "binary", tmp_path / "run", method="ce", **tiny)
     assert (
         run.evaluate(tmp_path / "flat/testing")["accuracy"]
         == run.evaluate(tmp_path / "binary/test_batch.bin")["accuracy"]

@@ -256,7 +256,10 @@ def test_two_splits_linked_to_one_directory_are_leaks(tmp_path, clean_photos, ti
     (tmp_path / "data").mkdir()
     for split in ("train", "val"):
         (tmp_path / "data" / split).symlink_to(clean_photos)
-    assert "Every val image has a copy" in coteach.train("data", **tiny).summary()
+    assert (
+        "Every val image has a copy"
+        in coteach.train("data", method="ce", epochs=1, **tiny).summary()
+    )
 
 
 def test_a_wrapped_data_set_beside_its_test_images(tmp_path):

@@ -223,14 +223,14 @@ def test_one_scale_serves_a_data_set_its_predictions_and_its_later_runs(tmp_path
                 (tmp_path / f"data/{name}/{seed}.tif").write_bytes(encode_tiff(values))
 
     write_images(range(20))
-    run = coteach.train(tmp_path / "data", tmp_path / "first", **tiny)
+    run = coteach.train(tmp_path / "data", tmp_path / "first", method="ce", **tiny)
     assert run.evaluate(tmp_path / "data")["accuracy"] == 1
     dim, bright = (
         run.preprocessing((tmp_path / f"data/{n}/0.tif").read_bytes()) for n in ("dim", "bright")
     )
     assert bright.mean() > 3 * dim.mean()
     write_images(range(20, 25))
-    later = coteach.train(tmp_path / "data", tmp_path / "later", **tiny)
+    later = coteach.train(tmp_path / "data", tmp_path / "later", method="ce", **tiny)
     assert later.preprocessing == run.preprocessing and later.record.metrics.features_computed == 10
 
 

@@ -2,10 +2,10 @@
 
 import json
 
-import pandas as pd
 import pytest
+from label_studio_sdk.converter import Converter
 from support import read_rows
-from support.boxes import write_files
+from support.boxes import read_boxes, write_files
 
 import coteach
 from coteach.data.corrections import open_corrections, parse_corrections
@@ -13,9 +13,14 @@ from coteach.data.listing import ReadOptions
 from coteach.data.writers import write_dataset
 from coteach.pipeline.read import read_data
 
+CONFIGURATION = """<View><Image name="image" value="$image"/><TextArea name="note" toName="image"/>
+<Choices name="choice" toName="image"><Choice value="a"/><Choice value="b"/></Choices></View>"""
+BOX_CONFIGURATION = """<View><Image name="image" value="$image"/><RectangleLabels name="label"
+toName="image"><Label value="a"/><Label value="b"/></RectangleLabels></View>"""
+
 
 def write_export(directory, form, votes):
-    """Export one task as Label Studio does. `votes` are annotators and labels, oldest first."""
+    """Export one task with Label Studio's SDK. `votes` are annotators and labels, oldest first."""
     times = [f"2025-01-0{day + 1}T00:00:00.000000Z" for day in range(len(votes))]
     annotations = [
         {
@@ -30,20 +35,17 @@ def write_export(directory, form, votes):
         for index, (annotator, label) in enumerate(votes)
     ]
     task = {"id": 7, "meta": {"site": "x"}, "data": {"image": "a.png"}, "annotations": annotations}
-    rows = [
-        {"image": "a.png", "id": 7, "choice": label, "annotator": annotator}
-        | {"annotation_id": index, "created_at": times[index]}
-        for index, (annotator, label) in enumerate(votes)
-    ][::-1]
-    name, content = {
-        "json": ("export.json", json.dumps([task])),
-        "json-min": ("export.json", json.dumps(rows)),
-        "csv": ("export.csv", pd.DataFrame(rows).to_csv(index=False)),
-    }[form]
-    return write_files(directory, {"a.png": None, name: content}) / name
+    path = (
+        write_files(directory, {"a.png": None, "export.json": json.dumps([task])}) / "export.json"
+    )
+    if form == "JSON":
+        return path
+    converter = Converter(CONFIGURATION, str(directory), download_resources=False)
+    converter.convert(str(path), str(directory), form, is_dir=False)
+    return directory / ("result.csv" if form == "CSV" else "result.json")
 
 
-@pytest.mark.parametrize("form", ["json", "json-min", "csv"])
+@pytest.mark.parametrize("form", ["JSON", "JSON_MIN", "CSV"])
 @pytest.mark.parametrize(
     ("annotators", "labels", "expected"),
     [("111", "aab", "b"), ("12", "ab", "b"), ("12", "ba", "a"), ("123", "aab", "a")],
@@ -57,7 +59,7 @@ def test_the_newest_annotation_wins_unless_other_annotators_outvote_it(
 
 
 def test_csv_output_keeps_ids_and_other_answers(tmp_path):
-    listing = read_data(write_export(tmp_path, "json", [(1, "a")]), ReadOptions())
+    listing = read_data(write_export(tmp_path, "JSON", [(1, "a")]), ReadOptions())
     write_dataset(listing, ReadOptions(), {}, tmp_path / "clean.csv", False)
     (row,) = read_rows(tmp_path / "clean.csv")
     assert (row["id"], row["annotation_id"], row["note"]) == ("7", "0", "blurred")
@@ -80,4 +82,24 @@ def test_renamed_and_percent_encoded_uploads_are_found(directory, tmp_path):
     assert [row.problem or row.source.path.rpartition("/")[2] for row in found] == [
         *list(uploads)[:-1],
         "could be any of 2 files",
+    ]
+
+
+def test_the_newest_boxes_of_a_coco_export_are_used(tmp_path):
+    def build_annotation(day, label):
+        value = {"x": 0, "y": 25, "width": 50, "height": 50, "rectanglelabels": [label]}
+        result = {"from_name": "label", "value": value, "original_width": 32, "original_height": 32}
+        return {"id": day, "created_at": f"2025-01-0{day}T00:00:00Z", "result": [result]}
+
+    task = {
+        "id": 1,
+        "data": {"image": "/data/upload/1/0123abcd-my_photo.png"},
+        "annotations": [build_annotation(1, "a"), build_annotation(2, "b")],
+    }
+    write_files(tmp_path, {"images/my photo.png": None, "export.json": json.dumps([task])})
+    converter = Converter(BOX_CONFIGURATION, str(tmp_path), download_resources=False)
+    converter.convert_to_coco(str(tmp_path / "export.json"), str(tmp_path), is_dir=False)
+    assert list(read_boxes(tmp_path).values()) == [
+        ("b", "train", (0, 0.25, 0.5, 0.75)),
+        ("a", "train", "replaced by a newer annotation"),
     ]

@@ -149,7 +149,7 @@ def test_ids_as_labels_are_caught_before_any_features(tmp_path):
 
 def test_embedded_images_through_every_command(tmp_path, tiny, finetune):
     table = write_hugging_face_table(tmp_path / "t.parquet")
-    run = coteach.train(table, tmp_path / "run", **tiny)
+    run = coteach.train(table, tmp_path / "run", method="ce", **tiny)
     assert run.classes == CLASSES and len({row.image for row in run.labels}) == 45
     assert run.labels[-1][:3] == ("t.parquet#0", "", "red")
     assert [p.label for p in run.predict(table)][2:8] == ["blue", "red", "green"] * 2
@@ -243,7 +243,7 @@ def test_a_hugging_face_data_set(photos, tiny, tmp_path):
         "label": [CLASSES.index(p.parent.name) for p in paths],
     }
     splits = datasets.Dataset.from_dict(columns, kinds).train_test_split(20, seed=0)
-    run = coteach.train(splits, tmp_path / "run", **tiny)
+    run = coteach.train(splits, tmp_path / "run", method="ce", **tiny)
     assert run.classes == CLASSES and run.record.data.images == {"train": 100, "val": 0, "test": 20}
     assert run.evaluate(splits["test"])["accuracy"] == run.record.metrics.test_accuracy > 0.5
 
@@ -270,8 +270,9 @@ def test_row_order_changes_nothing(photos, tiny, tmp_path):
     rows = [(str(p), CLASSES[int(p.name[0])]) for p in paths] + [
         (str(p), p.parent.name) for p in paths
     ]
+    settings = tiny | {"epochs": 2, "stage2_epochs": 2}
     runs = [
-        coteach.train(write_table(tmp_path / f"{n}.csv", order), tmp_path / str(n), **tiny)
+        coteach.train(write_table(tmp_path / f"{n}.csv", order), tmp_path / str(n), **settings)
         for n, order in enumerate([rows, rows[::-1]])
     ]
     assert runs[0].labels == runs[1].labels and have_same_weights(*(run.directory for run in runs))

@@ -71,6 +71,8 @@ def test_without_a_configuration_only_paired_label_files_count(tmp_path):
     assert list(read_boxes(write_files(tmp_path, FILES))) == [
         f"images/{directory}/1.png#box1" for directory in ("a", "b", "rejected")
     ]
+    write_files(tmp_path, {"valid.txt": "data/images/b/1.png"})
+    assert [split for _, split, _ in read_boxes(tmp_path).values()] == ["train", "val", "train"]
 
 
 @pytest.mark.parametrize(

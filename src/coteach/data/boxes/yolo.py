@@ -21,11 +21,13 @@ from coteach.data.boxes.yolo_config import (
     Configuration,
     find_configuration,
     list_images,
+    read_image_list,
     resolve_path,
 )
 from coteach.data.listing import ReadOptions, escape_file_name
 from coteach.data.sources.filesystem import map_requests
 from coteach.data.sources.paths import DataPath, get_relative_name, join_path, split_components
+from coteach.data.splits import SPLITS
 from coteach.data.tables.text import read_text
 from coteach.data.walk import Tree, list_entries, walk_directory
 from coteach.errors import CoteachError, format_parameter
@@ -40,7 +42,7 @@ def read_files(path: DataPath, options: ReadOptions, tree: Tree | None) -> list[
         return []
     configuration = find_configuration(path, tree)
     root = get_root(path, configuration)
-    splits = list_images(configuration) if configuration else {}
+    splits = list_images(configuration) if configuration else _read_darknet_lists(root)
     if "train" not in splits.values():
         tree = tree or walk_directory(root)
         splits = {
@@ -85,6 +87,18 @@ def read_files(path: DataPath, options: ReadOptions, tree: Tree | None) -> list[
 def get_root(path: DataPath, configuration: Configuration | None) -> DataPath:
     """Return the directory that the names of images are relative to."""
     return configuration.root if configuration and not path.is_dir() else resolve_path(path, ".")
+
+
+def _read_darknet_lists(root: DataPath) -> dict[DataPath, str]:
+    """Return the held-out images of lists such as `valid.txt`, for a set without a YAML file."""
+    return {
+        image: split
+        for entry in list_entries(root)
+        if (split := SPLITS.get(entry.name.lower().removesuffix(".txt"), "train")) != "train"
+        and not entry.is_dir()
+        for _, image in read_image_list(root / entry.name, root)
+        if image
+    }
 
 
 def _find_label_file(root: DataPath, tree: Tree) -> str:
