@@ -10,13 +10,14 @@ demo: | $(UV)
 	$(BIN)/coteach demo
 
 test: browser
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
+	npm ci --silent --no-audit --no-fund && npm run --silent lint
 
 benchmarks: | $(UV)
 	$(SYNC) --group benchmarks
@@ -28,9 +29,9 @@ development: | $(UV)
 
 # The review page is tested in Chromium: the system's, else Debian's for root, else Playwright's.
 browser: development
-	@command -v chromium >/dev/null \
+	@command -v chromium-headless-shell >/dev/null || command -v chromium >/dev/null \
 		|| { [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! grep -qi ubuntu /etc/os-release \
-			&& apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+			&& apt-get update -qq && apt-get install -y -qq chromium-headless-shell >/dev/null; } \
 		|| $(BIN)/playwright install chromium
 
 .tools/bin/uv:

@@ -122,14 +122,14 @@ def compare_end_to_end(
         ):
             timing = time_training(data, work_directory / "run", "--quality", quality)
             record = coteach.load(work_directory / "run").record
-            ours = score_run(work_directory / "run", data) | get_resources(timing)
+            result = score_run(work_directory / "run", data) | get_resources(timing)
             features = [data.load_run_features(split, work_directory / "run") for split in SPLITS]
         same_features = run_peer(data, features)
         tool = f"`{quality}`: {record.architecture}, {', '.join(record.readouts)}"
         tool += f", then {record.cascade}" if record.cascade else ""
         yield [
-            *format_row(data, tool, ours),
-            f"{(100 - ours['accuracy']) / (100 - peer['accuracy']):.2f}",
+            *format_row(data, tool, result),
+            f"{(100 - result['accuracy']) / (100 - peer['accuracy']):.2f}",
             f"{peer['seconds'] / timing.seconds:.2f}×",
             f"{same_features['accuracy']:.1f} / {same_features['F1']:.1f}",
         ]

@@ -12,8 +12,8 @@ BACKBONES = [DINOV2_SMALL, DINOV2_BASE, SIGLIP2_BASE]
 
 def measure_row(data: Column, name: str, image_size: int) -> list[object]:
     arrays = load_arrays(data, (name, image_size))
-    ours, peer = run_trial(arrays), run_peer(data, [arrays.features, arrays.test_features])
-    return [data, name, *(f"{s['accuracy']:.1f} / {s['F1']:.1f}" for s in (ours, peer))]
+    result, peer = run_trial(arrays), run_peer(data, [arrays.features, arrays.test_features])
+    return [data, name, *(f"{s['accuracy']:.1f} / {s['F1']:.1f}" for s in (result, peer))]
 
 
 def main() -> None:

@@ -1,11 +1,12 @@
 """The benchmark data, timing of whole processes, and tables."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -26,9 +27,13 @@ DATA = Path(os.environ.get("COTEACH_BENCHMARK_DATA", "../shared/data")).absolute
 RESULTS = Path("results").absolute()
 COTEACH = [sys.executable, "-m", "coteach"]
 PEER = [sys.executable, Path(__file__).with_name("peer.py")]
-# No real decision may reach a benchmark, and no simulated one the user's history.
-_HISTORY_DIRECTORY = tempfile.TemporaryDirectory()
-os.environ["COTEACH_HISTORY"] = str(Path(_HISTORY_DIRECTORY.name, "history.sqlite"))
+
+
+@contextlib.contextmanager
+def enter_scratch_project() -> Iterator[Path]:
+    """A temporary working directory, so that simulated decisions reach no real project."""
+    with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
+        yield Path(directory)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 import coteach
-from benchmarks.common import COTEACH, print_table, time_process
+from benchmarks.common import COTEACH, enter_scratch_project, print_table, time_process
 from coteach import progress
 from coteach.api.demo import write_digits
-from coteach.storage.decisions import DecisionFile
-from coteach.storage.history import History
+from coteach.storage.project import open_run_corrections
+from coteach.storage.reading import read_record
 
 KILLS = {"train": 30, "review": 40, "export": 30}
 SMALL = {"backbone": "test_vit", "pretrained": False, "image_size": 32}
@@ -55,7 +55,10 @@ def kill_train(work_directory: Path, run: Path, seconds: float) -> bool | None:
 
 
 def read_labels(run: Path) -> dict[str, str]:
-    return {row.image: row.label for row in DecisionFile(run, History.open()).read()}
+    return {
+        d.image: d.label
+        for d in open_run_corrections(run, read_record(run)).resolve().latest.values()
+    }
 
 
 @contextlib.contextmanager
@@ -122,5 +125,5 @@ def main(work_directory: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary_directory, progress.suppress_messages():
-        main(Path(temporary_directory))
+    with enter_scratch_project() as work_directory, progress.suppress_messages():
+        main(work_directory)

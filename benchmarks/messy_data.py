@@ -1,7 +1,6 @@
 """Crowd votes, planted copies and outliers, a simulated review, and the spot check's coverage."""
 
 import io
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from PIL import Image
 from sklearn.metrics import average_precision_score
 
 import coteach
-from benchmarks.common import DATA, parse_column, print_table
+from benchmarks.common import DATA, enter_scratch_project, parse_column, print_table
 from benchmarks.on_features import load_arrays, run_trial
 from benchmarks.scoring import average_scores, score_run
 from coteach import progress
@@ -161,5 +160,5 @@ if __name__ == "__main__":
         for part in (measure_votes, measure_copies, measure_outliers, measure_review)
         if part.__name__.removeprefix("measure_") in sys.argv or len(sys.argv) == 1
     ]
-    with tempfile.TemporaryDirectory() as directory, progress.suppress_messages():
-        print_table(["Trial", "Result"], (row for part in parts for row in part(Path(directory))))
+    with enter_scratch_project() as directory, progress.suppress_messages():
+        print_table(["Trial", "Result"], (row for part in parts for row in part(directory)))

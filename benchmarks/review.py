@@ -3,10 +3,10 @@ to run some."""
 
 import contextlib
 import hashlib
+import os
 import random
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,13 +18,20 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 import coteach
 from benchmarks.audit_cases import DEVELOPMENT, SET_ASIDE
-from benchmarks.common import COTEACH, DATA, Stopwatch, print_table, time_process
+from benchmarks.common import (
+    COTEACH,
+    DATA,
+    Stopwatch,
+    enter_scratch_project,
+    print_table,
+    time_process,
+)
 from benchmarks.kills import kill_review, read_labels, start_review
 from benchmarks.on_features import Arrays
 from coteach import progress
 from coteach.auditing.reranking import Reranker, fit_embedding
 from coteach.cache import KEY_BYTES
-from coteach.data.decisions import ImageIndex
+from coteach.decisions.images import ImageIndex
 from coteach.review.session import Session
 from coteach.storage import schema
 from coteach.storage.findings import Findings
@@ -94,10 +101,12 @@ def measure_ranking(_: Path) -> None:
 
 
 def copy_clothing_run(work_directory: Path, name: str) -> coteach.Run:
-    if not (original := work_directory / "original").exists():
-        table = DATA / "clothing/train.csv"
-        coteach.train(table, original, label_column="lookalike")
-    return coteach.load(shutil.copytree(original, work_directory / name))
+    """Each copy is in a project of its own, which becomes the working directory."""
+    if not (original := work_directory / "original/run").exists():
+        coteach.train(DATA / "clothing/train.csv", original, label_column="lookalike")
+    run = coteach.load(shutil.copytree(original, work_directory / name / "run"))
+    os.chdir(run.directory.parent)
+    return run
 
 
 @contextlib.contextmanager
@@ -113,7 +122,7 @@ def enlarge_run(run: coteach.Run, row_count: int) -> Session:
     findings = Findings(table.set_column(0, "image", pa.array(names)), run.classes)
     findings.write(run.directory / schema.SAMPLES)
     digests = [hashlib.sha256(name.encode()).digest()[:KEY_BYTES] for name in names]
-    index = ImageIndex(names, digests, findings.get_class_names("label"))
+    index = ImageIndex(names, digests, findings.get_class_names("label"), [False] * row_count)
     RunImages(index, [True] * row_count, [""] * row_count).write(run.directory / schema.IMAGES)
     return Session(run.directory, findings)
 
@@ -243,7 +252,7 @@ PARTS = [measure_ranking, measure_latency, measure_retraining, measure_tabs, mea
 
 if __name__ == "__main__":
     random.seed(0)
-    with tempfile.TemporaryDirectory() as temporary_directory, progress.suppress_messages():
+    with enter_scratch_project() as work_directory, progress.suppress_messages():
         for part in PARTS:
             if part.__name__.removeprefix("measure_") in sys.argv or len(sys.argv) == 1:
-                part(Path(temporary_directory))
+                part(work_directory)

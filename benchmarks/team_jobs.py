@@ -51,7 +51,8 @@ assert len(lab.get_issue_summary()) == 3
 def format_pairs(results: list[list[float]], scale: float = 100) -> list[str]:
     """Each seed's values, as ours and the peer's in turn."""
     return [
-        f"{ours:.1f} / {theirs:.1f}" for ours, theirs in scale * np.mean(results, 0).reshape(-1, 2)
+        f"{result:.1f} / {baseline:.1f}"
+        for result, baseline in scale * np.mean(results, 0).reshape(-1, 2)
     ]
 
 
@@ -91,11 +92,11 @@ def measure_test_labels(_: Path) -> Rows:
             results.append(
                 [f1_score(test.labels != test.true_labels, f) for f in (flags, peer_flags)]
             )
-        ours, theirs = 1 - np.mean(results, 0)
+        result, baseline = 1 - np.mean(results, 0)
         yield [
             f"test labels, {name}: F1",
             *format_pairs(results),
-            f"1 − F1 is {ours / theirs:.2f} of its",
+            f"1 − F1 is {result / baseline:.2f} of its",
         ]
 
 
@@ -120,11 +121,11 @@ def measure_batches(_: Path) -> Rows:
                 batches = [
                     rows for rows in np.arange(1000).reshape(-1, size) if is_wrong[rows].any()
                 ]
-                ours = [
+                result = [
                     auditor.score_samples(new.features[rows], new.labels[rows]).p_wrong
                     for rows in batches
                 ]
-                for rankings in (ours, [together[rows] for rows in batches]):
+                for rankings in (result, [together[rows] for rows in batches]):
                     scores = map(
                         average_precision_score, (is_wrong[rows] for rows in batches), rankings
                     )
@@ -248,7 +249,7 @@ def measure_speed(work_directory: Path) -> Rows:
             work_directory / spec.replace(":", "-"),
         )
         command = [*COTEACH, "audit", column.get_path("train"), "--label-column", column.name]
-        ours = [
+        result = [
             time_process([*command, "--readouts=output", "--out", out, "--overwrite"])
             for _ in range(2)
         ][-1]
@@ -257,11 +258,11 @@ def measure_speed(work_directory: Path) -> Rows:
             files, (*normalise_arrays(data.features), data.labels), strict=True
         ):
             np.save(file, values)
-        theirs = time_process([sys.executable, "-c", DATALAB, *files]).seconds
+        baseline = time_process([sys.executable, "-c", DATALAB, *files]).seconds
         yield [
             f"`audit` and Datalab, {column}: seconds",
-            f"{ours.seconds:.1f} / {theirs:.1f}",
-            f"{theirs / ours.seconds:.1f}×",
+            f"{result.seconds:.1f} / {baseline:.1f}",
+            f"{baseline / result.seconds:.1f}×",
         ]
     for row in pd.read_csv(DATA / "clothing/test.csv").head(40).itertuples():
         (directory := work_directory / "batch" / row.clean).mkdir(parents=True, exist_ok=True)

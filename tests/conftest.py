@@ -1,3 +1,7 @@
+import contextlib
+import functools
+import gc
+import logging
 import os
 import shutil
 import signal
@@ -22,6 +26,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+gc.set_threshold(200_000)  # As the command line does: a full collection scans all of torch.
 # A background job ignores SIGINT, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -36,9 +41,25 @@ def create_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
+def isolated_environment(tmp_path_factory):
+    """No test reads the user's cache or history, or writes into the repository."""
     os.environ["COTEACH_CACHE"] = str(create_cache(tmp_path_factory))
-    os.environ["COTEACH_HISTORY"] = str(tmp_path_factory.mktemp("history") / "shared.sqlite")
+    os.environ["COTEACH_HISTORY"] = str(tmp_path_factory.getbasetemp() / "absent.sqlite")
+    with contextlib.chdir(tmp_path_factory.mktemp("session")):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_exporter_registry():
+    """torch's exporter builds the same table of operators for every export, in about a second."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    # pytest captures a logger that does not propagate, which would turn on torch's slow tracing.
+    logging.getLogger("torch.__trace").propagate = True
+    with pytest.MonkeyPatch.context() as patch:
+        cached = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+        patch.setattr(ONNXRegistry, "from_torchlib", cached)
+        yield
 
 
 @pytest.fixture
@@ -49,11 +70,9 @@ def empty_feature_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def history(tmp_path_factory, monkeypatch):
-    """Tests share images, so each needs a history of its own."""
-    path = tmp_path_factory.mktemp("history") / "history.sqlite"
-    monkeypatch.setenv("COTEACH_HISTORY", str(path))
-    return path
+def working_directory(tmp_path_factory, monkeypatch):
+    """Tests share images, so each needs a project of its own for its decisions."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("project"))
 
 
 @pytest.fixture(scope="session")
@@ -115,7 +134,8 @@ def clean_photos(tmp_path_factory):
 def finished_run(photos, tiny, tmp_path_factory):
     import coteach
 
-    return coteach.train(photos, tmp_path_factory.mktemp("runs") / "run", **tiny).directory
+    with contextlib.chdir(tmp_path_factory.mktemp("runs")):  # A project with no decisions.
+        return coteach.train(photos, "run", **tiny).directory
 
 
 @pytest.fixture

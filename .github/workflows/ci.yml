@@ -21,6 +21,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: astral-sh/setup-uv@v7
+      - uses: actions/setup-node@v6
+        with:
+          node-version-file: .node-version
       - run: make lint
 
   test:
@@ -47,4 +50,4 @@ jobs:
       - run: uv sync --locked
       - run: uv run playwright install --with-deps chromium
       - run: uv run coteach demo
-      - run: uv run pytest -q -n 2 --dist worksteal ${{ matrix.options }}
+      - run: uv run pytest -q -n 2 --dist loadfile ${{ matrix.options }}

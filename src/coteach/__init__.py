@@ -8,6 +8,10 @@ from coteach.version import __version__ as __version__
 
 # ONNX Runtime would otherwise send usage events to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Idle threads of torch, numpy and scipy would spin, on cores that other processes need. These
+# libraries read the variables when they are first imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "8")
 
 if TYPE_CHECKING:
     from coteach.api.audit import audit as audit

@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -50,13 +50,27 @@ def _ensure_writable(directory: Path) -> Path:
         directory.mkdir(parents=True, exist_ok=True)
         for path in (directory, *directory.glob("*/"), *directory.glob("*/*/")):
             tempfile.TemporaryFile(dir=path).close()
-    except OSError:
-        logger.warning(
-            f"Cannot write to {directory}, so new features are not kept; set COTEACH_CACHE."
-        )
+    except OSError as error:
+        _warn_unwritable(directory, error.strerror)
         directory = Path(tempfile.mkdtemp(prefix="coteach-"))
         atexit.register(shutil.rmtree, directory, ignore_errors=True)
     return directory
+
+
+@contextlib.contextmanager
+def tolerate_write_errors() -> Iterator[None]:
+    """Turns a failed write to the cache into a warning, so that a full cache stops no run."""
+    try:
+        yield
+    except OSError as error:
+        _warn_unwritable(get_cache_root(), error.strerror)
+
+
+@functools.cache  # once for each cache
+def _warn_unwritable(directory: Path, reason: str | None) -> None:
+    logger.warning(
+        f"Cannot write to {directory} ({reason}), so new features are not kept; set COTEACH_CACHE."
+    )
 
 
 def store_content(directory: Path, suffix: str, content: bytes) -> Path:
@@ -89,13 +103,16 @@ def get_or_build_graph(key: object, build: Callable[[], Artifact]) -> Artifact:
     if artifact := find_graph(key):
         return artifact
     index_path = _get_index_path(get_cache_root(), key)
-    index_path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(index_path.with_suffix(".lock")):
+    with contextlib.ExitStack() as stack:
+        with tolerate_write_errors():
+            index_path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(index_path.with_suffix(".lock")))
         if artifact := find_graph(key):  # Another process has just built it.
             return artifact
         metadata, graph = build()
-        graph_path = store_content(index_path.parent, ".onnx", graph)
-        write_file(index_path, json.dumps(metadata | {"graph": graph_path.name}))
+        with tolerate_write_errors():
+            graph_path = store_content(index_path.parent, ".onnx", graph)
+            write_file(index_path, json.dumps(metadata | {"graph": graph_path.name}))
     return metadata, graph
 
 

@@ -8,7 +8,11 @@ _use_flag_names = False
 
 
 class CoteachError(ValueError):
-    """Invalid input. The message is one line that names the cause."""
+    """The base class for invalid input. The message is one line that names the cause."""
+
+
+class UsageError(CoteachError):
+    """An argument or a setting is invalid whatever the data. The command line exits with 2."""
 
 
 class UnreadableImageError(CoteachError):
@@ -52,14 +56,16 @@ def format_parameter(name: str, value: object = None) -> str:
     return f"--no-{flag}" if value is False else f"--{flag} {value}"
 
 
-def build_unknown_name_error(kind: str, name: str, choices: Iterable[str]) -> CoteachError:
+def build_unknown_name_error(
+    kind: str, name: str, choices: Iterable[str], error_type: type[CoteachError] = UsageError
+) -> CoteachError:
     """The error for a name that is not one of `choices`, suggesting the closest match."""
     choices = list(choices)
     closest = difflib.get_close_matches(name, choices, n=1)
     hint = (
         f"did you mean {closest[0]!r}?" if closest else f"choose from {format_names(choices, 30)}"
     )
-    return CoteachError(f"unknown {kind} {name!r}; {hint}")
+    return error_type(f"unknown {kind} {name!r}; {hint}")
 
 
 def format_names(names: Iterable[str], max_count: int = 12) -> str:
@@ -69,5 +75,5 @@ def format_names(names: Iterable[str], max_count: int = 12) -> str:
 
 
 def summarise_error(error: BaseException) -> str:
-    """The first line of a library's error, truncated to fit in one of ours."""
+    """The first line of a library's error, truncated to fit in a `CoteachError`."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

@@ -23,7 +23,9 @@ def test_the_headline_leaves_out_leaks(tmp_path, tiny, finetune, is_finetuned):
     for seed in range(4):
         save_image(tmp_path / f"data/test/red/new{seed}.png", 2, 100 + seed)
     run = coteach.train(
-        tmp_path / "data", tmp_path / "run", **(finetune | {"epochs": 12} if is_finetuned else tiny)
+        tmp_path / "data",
+        tmp_path / "run",
+        **(finetune | {"epochs": 12} if is_finetuned else tiny | {"epochs": 6}),
     )
     assert (
         "test split: 0.0%, on 4 images without leaks.\nWith the 12 leaks it is 75.0%"
@@ -47,7 +49,7 @@ def test_a_group_in_training_and_test_is_a_leak(tmp_path, tiny):
         for n in range(120)
     ]
     table = write_table(tmp_path / "t.csv", rows, ["image", "label", "patient", "split"])
-    run = coteach.train(table, tmp_path / "run", group_column="patient", **tiny)
+    run = coteach.train(table, tmp_path / "run", group_column="patient", epochs=2, **tiny)
     assert "on 6 images without leaks" in run.summary() and run.evaluate(table)["leaks"] == 3
     later = [(save_image(tmp_path / "new.png", 0, 999).name, "red", 0, "test")]
     assert (
@@ -61,7 +63,13 @@ def test_train_and_evaluate_agree_on_hard_images(tmp_path, tiny, precision):
     for n in range(500):  # The labels mean nothing, so many predictions are near a boundary.
         save_image(tmp_path / f"data/{'train' if n < 100 else 'test'}/{n % 4}/{n}.png", 0, n)
     run = coteach.train(
-        tmp_path / "data", tmp_path / "run", precision=precision, method="ce", audit=False, **tiny
+        tmp_path / "data",
+        tmp_path / "run",
+        precision=precision,
+        method="ce",
+        audit=False,
+        epochs=3,
+        **tiny,
     )
     assert run.evaluate(tmp_path / "data")["accuracy"] == run.record.metrics.test_accuracy
 

@@ -67,6 +67,7 @@ def test_the_typed_keywords_are_the_settings():
         "class_order",
         "class_weight",
         "image_directory",
+        "decisions",
         "backbone",
         "cascade",
         "milestones",
@@ -88,6 +89,6 @@ def test_every_exported_name_resolves():
 
 def test_the_library_logs_and_never_prints(photos, tiny, tmp_path, caplog, capfd):
     with caplog.at_level(logging.INFO, "coteach"):
-        coteach.train(photos, tmp_path, **tiny)
+        coteach.train(photos, tmp_path, epochs=1, **tiny)
     assert "Looking for wrong labels." in caplog.messages
     assert capfd.readouterr() == ("", "")

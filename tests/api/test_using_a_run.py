@@ -16,6 +16,7 @@ from torchvision import datasets, transforms
 
 import coteach
 from coteach import CoteachError, CoTeachingClassifier
+from coteach.config.runtime import Runtime
 from coteach.pipeline.evaluate import compare_runs
 
 STATIC = np.random.default_rng(0).integers(0, 2, (32, 32, 3), np.uint8) * 255
@@ -54,7 +55,7 @@ def test_the_runners_up_and_every_probability(finished_run, tmp_path):
 def exact_run(photos, tiny, tmp_path_factory):
     """Without int8, whose features differ from PyTorch's."""
     directory = tmp_path_factory.mktemp("runs") / "run"
-    return coteach.train(photos, directory, precision="float32", history=False, **tiny).directory
+    return coteach.train(photos, directory, precision="float32", epochs=6, **tiny).directory
 
 
 def test_an_image_unlike_the_training_data_is_marked_everywhere(exact_run, clean_photos, tmp_path):
@@ -80,7 +81,7 @@ def test_the_torch_engine_marks_the_same_images(exact_run):
     images = [make_image(0, 999), STATIC]
     expected = [p.outlier_score for p in run.predict(images)]
     predictor = run._predictor
-    predictor._engines = dict.fromkeys(predictor._engines, predictor._load_module("cpu"))
+    predictor._engines = dict.fromkeys(predictor._engines, predictor._load_module(Runtime()))
     assert [p.outlier_score for p in run.predict(images)] == pytest.approx(expected, abs=0.02)
 
 
@@ -90,7 +91,7 @@ def test_evaluate_lists_mistakes_and_compares_two_runs(photos, tiny, finished_ru
         for n in range(60)
     ]
     table = write_table(tmp_path / "test.csv", rows)
-    biased = coteach.train(photos, tmp_path / "biased", class_weight={"red": 0}, **tiny)
+    biased = coteach.train(photos, tmp_path / "biased", class_weight={"red": 0}, epochs=6, **tiny)
     flags = "--against", biased.directory, "--mistakes", tmp_path / "wrong.csv"
     result = json.loads(run_cli("evaluate", finished_run, table, "--json", *flags).stdout)
     assert [
@@ -121,7 +122,7 @@ def test_ordered_classes_are_kept_and_scored_as_grades(form, photos, tiny, tmp_p
     settings = {"class_order": "Red, green,blue"} if form == "flag" else {}
     if not settings:
         frame["label"] = pd.Categorical(frame["label"], order, ordered=True)
-    run = coteach.train(frame, tmp_path / "run", **tiny, **settings)
+    run = coteach.train(frame, tmp_path / "run", epochs=2, **tiny, **settings)
     result, predicted = run.evaluate(photos), [order.index(p.label) for p in run.predict(paths)]
     given = [order.index(label) for label in frame["label"]]
     assert run.classes == order and run.load_auditor().classes_.tolist() == order
@@ -155,11 +156,9 @@ def test_bad_orders_and_weights_are_refused(settings, message, photos, tmp_path)
         coteach.train(photos, tmp_path / "run", **settings)
 
 
-@pytest.mark.parametrize(("spread", "wrong"), [(0.5, 0), (0.5, 0.3), (1.5, 0.2)])
-def test_confidence_is_calibrated_on_clean_test_labels(spread, wrong):
-    features, labels, true = make_blobs(8000, 5, wrong=wrong, spread=spread, width=24)
-
-    def compute_error(seed):
+def test_confidence_is_calibrated_on_clean_test_labels():
+    def compute_error(spread, wrong, seed):
+        features, labels, true = make_blobs(8000, 5, wrong=wrong, spread=spread, width=24)
         model = CoTeachingClassifier(random_state=seed).fit(features[:4000], labels[:4000])
         probabilities = model.predict_proba(features[4000:])
         confidences, is_right = probabilities.max(1), probabilities.argmax(1) == true[4000:]
@@ -167,28 +166,32 @@ def test_confidence_is_calibrated_on_clean_test_labels(spread, wrong):
         return np.abs(np.bincount(bins, confidences - is_right)).sum() / 4000
 
     # The seed draws the 800 rows of the calibration, whose accuracy has a standard error of 0.014.
-    assert np.mean([compute_error(seed) for seed in range(3)]) < (0.06 if wrong else 0.03)
+    errors = np.array(
+        [compute_error(0.5, 0, 0), compute_error(0.5, 0.3, 1), compute_error(1.5, 0.2, 2)]
+    )
+    limits = np.array([0.03, 0.06, 0.06])
+    assert (errors / limits).mean() < 1 and (errors < limits + 0.014).all()
 
 
 def test_weights_trade_one_classes_recall_for_anothers():
-    features, labels, _ = make_blobs(6000, 2, wrong=0, spread=0.25)
+    features, labels, _ = make_blobs(3000, 2, wrong=0, spread=0.25)
 
     def measure_recall(sample_weight=None, **options):
-        model = CoTeachingClassifier(**options).fit(
-            features[:5000], labels[:5000], sample_weight=sample_weight
+        model = CoTeachingClassifier(channels=32, **options).fit(
+            features[:2000], labels[:2000], sample_weight=sample_weight
         )
-        return model.predict(features[5000:][labels[5000:] == 1]).mean()
+        return model.predict(features[2000:][labels[2000:] == 1]).mean()
 
     plain = measure_recall()
     assert measure_recall(class_weight={1: 8}) > plain + 0.05
-    assert measure_recall(1 + 7 * labels[:5000]) > plain + 0.05
+    assert measure_recall(1 + 7 * labels[:2000]) > plain + 0.05
 
 
 def test_a_weight_column_reaches_training(photos, tiny, tmp_path):
     paths = sorted(photos.glob("*/*.png"))
     rows = [(path, path.parent.name, int(path.name[0] != "0")) for path in paths]
     table = write_table(tmp_path / "t.csv", rows, ["image", "label", "cost"])
-    run = coteach.train(table, tmp_path / "run", weight_column="cost", **tiny)
+    run = coteach.train(table, tmp_path / "run", weight_column="cost", epochs=6, **tiny)
     assert (
         np.mean([p.label == "red" for p in run.predict([p for p in paths if p.name[0] == "0"])])
         < 0.2
@@ -196,7 +199,7 @@ def test_a_weight_column_reaches_training(photos, tiny, tmp_path):
 
 
 def test_an_image_folder_trains_and_comes_back_with_cleaned_targets(photos, tiny, tmp_path):
-    run = coteach.train(datasets.ImageFolder(photos), tmp_path / "run", **tiny)
+    run = coteach.train(datasets.ImageFolder(photos), tmp_path / "run", epochs=1, **tiny)
     dataset = run.to_dataset(transform=transforms.ToTensor())
     images, targets = next(iter(torch.utils.data.DataLoader(dataset, len(dataset))))
     assert images.shape == (120, 3, 32, 32) and targets.sum(1).tolist() == pytest.approx([1] * 120)

@@ -49,8 +49,8 @@ def test_cli_end_to_end(photos, planted, clean_photos, tiny, finished_run, tmp_p
     assert [float(r["p_wrong"]) for r in rows] == sorted(
         (float(r["p_wrong"]) for r in rows), reverse=True
     )
-    assert json.loads((run / "run.json").read_text())["format_version"] == 2
-    assert {"loss", "validation_accuracy", "k_star", "kept"} <= set(
+    assert json.loads((run / "run.json").read_text())["format_version"] == 3
+    assert {"loss", "training_accuracy", "k_star", "kept"} <= set(
         pd.read_json(run / "metrics.jsonl", lines=True)
     )
 

@@ -8,9 +8,9 @@ from support import read_rows
 from support.boxes import read_boxes, write_files
 
 import coteach
-from coteach.data.corrections import open_corrections, parse_corrections
 from coteach.data.listing import ReadOptions
 from coteach.data.writers import write_dataset
+from coteach.decisions.table import open_corrections, parse_corrections
 from coteach.pipeline.read import read_data
 
 CONFIGURATION = """<View><Image name="image" value="$image"/><TextArea name="note" toName="image"/>

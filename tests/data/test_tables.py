@@ -21,10 +21,10 @@ from support import (
 from support.tables import write_hugging_face_table
 
 import coteach
-from coteach.data.corrections import format_corrections_csv, open_corrections, parse_corrections
-from coteach.data.decisions import Decision
 from coteach.data.listing import ReadOptions
 from coteach.data.readers import read_listing
+from coteach.decisions.decision import Decision
+from coteach.decisions.table import format_corrections_csv, open_corrections, parse_corrections
 
 CLEAN = "image,label\nimg/007.png,cat\nimg/b.png,dog\n"
 

@@ -15,7 +15,7 @@ from support import run_cli_process
     [
         ("--help", 0, "Usage"),
         ("train --sede", 2, ""),
-        ("train {photos} --seed=-1", 1, ""),
+        ("train {photos} --seed=-1", 2, ""),
         ("predict {run} {photos}/red", 0, "image,label,confidence"),
         ("inspect {photos}", 0, "120 found"),
         ("export {run}", 0, "Wrote"),

@@ -16,6 +16,7 @@ from support import (
     run_cli,
     save_image,
 )
+from support.backbones import load_shallow_weights, save_shallow_backbone
 from support.forking import needs_fork, run_forked, run_forked_concurrently
 from support.fuzzing import TARGETS
 from support.training import (
@@ -124,7 +125,8 @@ def test_two_runs_share_a_cache_and_rebuild_its_corrupt_graph_but_share_no_direc
     photos, tiny, tmp_path, monkeypatch, request
 ):
     monkeypatch.chdir(tmp_path)
-    settings = tiny | SHORT_SCHEDULE
+    backbone = save_shallow_backbone(tmp_path / "shallow", load_shallow_weights(tiny))
+    settings = tiny | SHORT_SCHEDULE | {"backbone": backbone}
     expected = coteach.train(photos, "alone", **settings).directory
     corrupt_files(list(request.getfixturevalue("private_cache").rglob("*.onnx")))
     results = run_forked_concurrently([{}, {}], run_main, "train", photos, *format_flags(settings))
@@ -200,7 +202,7 @@ def test_a_newer_or_damaged_run_gets_a_clear_message(run, photos):
             use(coteach.load(run))
     record = json.loads((run / "run.json").read_text())
     for text, message in {
-        json.dumps(record | {"format_version": 3}): "upgrade",
+        json.dumps(record | {"format_version": 4}): "upgrade",
         json.dumps(record | {"classes": 3}): "damaged",
         "{": "damaged",
     }.items():

@@ -156,11 +156,11 @@ def test_counts_over_several_splits_say_so(page, runs):
     open_report(page, run)
     frame, terminal = run.to_frame(), run.summary()
     assert f"Over all splits: {frame.suspect.sum()} suspects." in terminal
-    leak_count, training_count = frame.leak.sum(), frame.leak[frame.split == "train"].sum()
-    assert f"{leak_count} images, {training_count} of them in training." in terminal
+    leak_count = frame.leak[frame.split != "train"].sum()
+    assert f"in duplicates.csv: {leak_count} images." in terminal
     assert get_text(page, "#leaks .total") == str(leak_count)
-    assert page.locator("#leaks figure").count() == leak_count > training_count
-    assert run.record.audit.finding_counts["leaks"] == leak_count
+    assert page.locator("#leaks figure").count() == leak_count > 0
+    assert run.record.audit.finding_counts["leaks"] == run.record.audit.leaked_images == leak_count
 
 
 def test_accuracy_is_that_of_test_images_without_leaks(page, runs):

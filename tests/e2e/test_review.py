@@ -53,7 +53,9 @@ def test_keys_decide_and_a_killed_server_loses_nothing(review_run, start_server,
     page = open_page(server := start_server(review_run, server_type=Server))
     expect(page.locator("#counts")).to_contain_text("4 of ")
     server.process.send_signal(signal.SIGINT)
-    assert "--corrections" in server.process.communicate()[0] and server.process.returncode == 0
+    assert (
+        "Next: coteach train" in server.process.communicate()[0] and server.process.returncode == 0
+    )
 
 
 def test_a_second_press_or_click_saves_no_unseen_screen(review_run, server, open_page):

@@ -8,6 +8,7 @@ import safetensors.torch
 import timm
 import torch
 from huggingface_hub import constants
+from support.backbones import load_shallow_weights, save_shallow_backbone
 
 import coteach
 from coteach.models.backbones import get_architecture, load_backbone
@@ -47,3 +48,11 @@ def test_invalid_hub_names_are_explained(hub, clean_photos, tmp_path):
 
 def test_a_model_that_takes_its_size_through_keywords():
     assert load_backbone("levit_128s", 96, pretrained=False).width == 384
+
+
+def test_a_local_file_must_have_every_weight_of_its_architecture(tiny, tmp_path):
+    name = save_shallow_backbone(tmp_path, load_shallow_weights(tiny, 2), 2)
+    assert len(load_backbone(name, 32).body.blocks) == 2
+    (tmp_path / "config.json").write_text('{"architecture": "test_vit"}')
+    with pytest.raises(coteach.CoteachError, match="does not fit test_vit: it lacks 'blocks.2."):
+        load_backbone(name, 32)

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 from support import make_blobs, read_rows
+from support.training import MICRO_CNN
 
 import coteach
 from coteach.auditing.selection import measure_gain
@@ -21,6 +22,7 @@ from coteach.features.extraction import extract_features
 from coteach.features.frozen import load_frozen_backbone
 from coteach.models.adaptation import AdaptedFeatures
 from coteach.models.backbones import load_inference_backbone
+from coteach.pipeline import convert
 from coteach.training import adaptation
 
 TRAINING_COUNT, IMAGE_SIZE = 500, 64
@@ -61,7 +63,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data, backbone):
-    return coteach.train(data, data.with_name("run"))
+    return coteach.train(data, data.with_name("run"), epochs=4)
 
 
 def count_wrong_flags(run):
@@ -71,7 +73,7 @@ def count_wrong_flags(run):
 
 def test_a_run_adapts_where_that_helps_the_model_and_the_audit(run, data, tmp_path):
     assert run.record.is_adapted and "were adapted" in run.summary()
-    plain = coteach.train(data, tmp_path / "plain", adapt=False)
+    plain = coteach.train(data, tmp_path / "plain", adapt=False, epochs=4)
     assert not plain.record.is_adapted and not (plain.directory / "adapter.npz").exists()
     assert run.record.metrics.test_accuracy > 0.98 > 0.95 > plain.record.metrics.test_accuracy
     assert 2 * count_wrong_flags(run) < count_wrong_flags(plain)
@@ -91,14 +93,15 @@ def test_predict_the_export_and_the_module_agree(run, data, tmp_path):
 def test_a_retrain_after_review_keeps_the_adapter(run, data, tmp_path, caplog):
     corrections = {f"train/1/{seed}.png": "0" for seed in range(0, 220, 22)}
     with caplog.at_level("INFO", "coteach"):
-        again = coteach.train(data, tmp_path / "again", corrections=corrections, history=False)
+        again = coteach.train(data, tmp_path / "again", corrections=corrections, epochs=1)
     assert again.record.is_adapted and again.record.audit.reviewed == len(corrections)
     assert again.record.metrics.features_computed == 0 and "upper blocks" not in caplog.text
     assert run.record.settings["adapt"] is True
 
 
-def test_fine_tuning_is_audited_through_the_adapter(run, data, tmp_path):
-    tuned = coteach.train(data, tmp_path / "tuned", finetune=True, epochs=1)
+def test_fine_tuning_is_audited_through_the_adapter(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "prepare_template", lambda _: None)  # Spares a conversion.
+    tuned = coteach.train(data, tmp_path / "tuned", finetune=True, epochs=1, balanced_subset=64)
     assert tuned.record.is_adapted and tuned.suspects == run.suspects
     assert tuned.module()(torch.zeros(1, IMAGE_SIZE, IMAGE_SIZE, 3)).shape == (1, 2)
 
@@ -189,7 +192,7 @@ def test_adaptation_is_refused_where_it_cannot_apply(photos, tiny, tmp_path):
     with pytest.raises(coteach.CoteachError, match="cannot be combined"):
         Settings(adapt=True, noise="symmetric:0.2")
     assert not Settings(adapt=True, quality="best").get_alternative_backbones()
-    convolutional = {"backbone": "test_resnet", "pretrained": False, "image_size": 32}
+    convolutional = MICRO_CNN | {"pretrained": False}
     with pytest.raises(coteach.CoteachError, match="needs a vision transformer"):
         coteach.audit(photos, tmp_path / "a", adapt=True, **convolutional)
     write_images(tmp_path / "few", range(20))

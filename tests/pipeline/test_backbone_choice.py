@@ -1,30 +1,29 @@
 """`--quality best` chooses between backbones, and downloads no more of them than it uses."""
 
-import http.server
-import threading
+import itertools
 
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
 from PIL import Image
 from support import have_same_weights, make_blobs
+from support.backbones import format_config, load_shallow_weights, save_shallow_backbone
+from support.hub_server import serve_hub
 
 import coteach
 from coteach.auditing.selection import select_candidate
 from coteach.config import settings
-from coteach.models import backbones
 from coteach.pipeline.selection import SAMPLE_SIZE
 
-BEST = {"quality": "best", "precision": "float32"}
+BEST = {"quality": "best", "precision": "float32", "epochs": 6}
+ALTERNATIVE = "hf-hub:example/shallow"
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_the_better_candidate_wins_under_noise(seed):
-    signal, labels, _ = make_blobs(SAMPLE_SIZE, wrong=0.4, width=64, seed=seed, spread=0.5)
-    useless, noise = np.random.default_rng(seed).normal(size=(2, SAMPLE_SIZE, 64))
-    rows = np.arange(SAMPLE_SIZE)
+    signal, labels, _ = make_blobs(500, wrong=0.4, width=64, seed=seed, spread=0.5)
+    useless, noise = np.random.default_rng(seed).normal(size=(2, 500, 64))
+    rows = np.arange(500)
     assert select_candidate([np.hstack([useless, noise]), noise, signal], labels, rows) == 2
     assert select_candidate([signal, useless], labels, rows) == 0
     assert select_candidate([signal + noise, signal], labels, rows) == 1
@@ -41,60 +40,37 @@ def test_fewer_errors_win_over_tighter_clusters(seed):
     assert select_candidate([tight, diffuse], labels, rows) == 1
 
 
-class RangeHandler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        body = self.server.content[start : last + 1]
-        self.send_response(206)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.server.sent_bytes += self.wfile.write(body[: self.server.max_bytes])
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
-    """`best` is a colour-blind backbone, or `test_vit` from a checkpoint on a local server."""
-    weights = safetensors.torch.load_file(tiny["backbone"])
-    blind = tmp_path / "test_vit.safetensors"
+    """`best` is a colour-blind backbone, or `ALTERNATIVE` from a local server."""
+    weights = load_shallow_weights(tiny)
     kernels = weights["patch_embed.proj.weight"]
     embedding = {"patch_embed.proj.weight": 10 * (kernels - kernels.mean((2, 3), keepdim=True))}
-    safetensors.torch.save_file(weights | embedding, blind)
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), RangeHandler)
-    towers = {f"visual.trunk.{key}": value for key, value in weights.items()}
-    server.content = safetensors.torch.save(towers | {"text.embedding": torch.zeros(10**6)})
-    server.sent_bytes, server.max_bytes = 0, None
-    url = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda *parts: "/".join([url, *parts]))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("COTEACH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda *_: tmp_path)
-    monkeypatch.setitem(settings.QUALITIES, "best", (str(blind), 32))
-    monkeypatch.setitem(settings.ALTERNATIVE_BACKBONES, "best", ("test_vit",))
-    monkeypatch.setitem(backbones.OPEN_CLIP_REPOSITORIES, "test_vit", "owner/model")
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    blind = save_shallow_backbone(tmp_path / "blind", weights | embedding)
+    monkeypatch.setitem(settings.QUALITIES, "best", (blind, 32))
+    monkeypatch.setitem(settings.ALTERNATIVE_BACKBONES, "best", (ALTERNATIVE,))
+    with serve_hub(tmp_path, monkeypatch) as server:
+        server.files["example/shallow/config.json"] = format_config().encode()
+        server.files["example/shallow/model.safetensors"] = safetensors.torch.save(weights)
+        yield server
 
 
 def test_a_run_goes_on_after_a_failed_download_and_then_takes_the_better_backbone(
     hub, photos, clean_photos, tmp_path, caplog
 ):
-    hub.max_bytes = 100_000
-    alone = coteach.train(photos, tmp_path / "alone", **BEST)
+    hub.faults["GET"] = itertools.repeat(503)
+    alone = coteach.audit(photos, tmp_path / "alone", **BEST)
     assert alone.record.architecture.endswith(".safetensors")
-    assert "alone: cannot load the weights of test_vit" in caplog.text
+    assert f"Going on without {ALTERNATIVE}: cannot" in caplog.text
 
-    hub.sent_bytes, hub.max_bytes = 0, None
+    hub.faults["GET"] = iter(())
     run = coteach.train(photos, tmp_path / "run", **BEST)
-    assert "Backbone: test_vit, at 32 pixels." in run.summary()
+    assert f"Backbone: {ALTERNATIVE}, at 32 pixels." in run.summary()
     assert run.evaluate(clean_photos)["accuracy"] >= 0.95
+    hub.requests.clear()
     fixed = coteach.train(photos, tmp_path / "fixed", corrections={"red/0-1.png": "blue"}, **BEST)
-    assert (fixed.record.architecture, fixed.record.metrics.features_computed) == ("test_vit", 0)
-    assert hub.sent_bytes == len(hub.content) - 4 * 10**6  # once, and without the text tower
+    assert (fixed.record.architecture, fixed.record.metrics.features_computed) == (ALTERNATIVE, 0)
+    assert not hub.requests
 
     stored = coteach.Settings(**run.record.settings | {"history": False})
     again = coteach.train(photos, tmp_path / "again", settings=stored)
@@ -103,8 +79,8 @@ def test_a_run_goes_on_after_a_failed_download_and_then_takes_the_better_backbon
 
 def test_a_named_backbone_is_used_and_nothing_else_is_downloaded(hub, photos, tmp_path):
     blind = settings.QUALITIES["best"][0]
-    run = coteach.train(photos, tmp_path / "run", backbone=blind, **BEST)
-    assert (run.record.architecture, hub.sent_bytes) == (blind, 0)
+    run = coteach.audit(photos, tmp_path / "run", backbone=blind, **BEST)
+    assert (run.record.architecture, hub.requests) == (blind, [])
 
 
 def write_stripes(root, side):

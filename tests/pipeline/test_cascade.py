@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-import safetensors.torch
 import torch
 from PIL import Image
 from support import make_blobs, read_rows
+from support.backbones import load_shallow_weights, save_shallow_backbone
 
 import coteach
 from coteach.auditing.cascade import MAX_SHARE, fit_gate, fit_imputation
@@ -33,11 +33,9 @@ def write_images(root, seeds, hard_every=5):
 @pytest.fixture(scope="module")
 def backbones(tiny, tmp_path_factory):
     """One that is blind to blue, and one that is not."""
-    weights = safetensors.torch.load_file(tiny["backbone"])
+    weights = load_shallow_weights(tiny, 2)
     weights["patch_embed.proj.weight"][:, 2] = 0
-    blind = tmp_path_factory.mktemp("blind") / "test_vit.safetensors"
-    safetensors.torch.save_file(weights, blind)
-    return str(blind), tiny["backbone"]
+    return save_shallow_backbone(tmp_path_factory.mktemp("blind"), weights, 2), tiny["backbone"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,12 +57,12 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data, candidates):
-    return coteach.train(data, data.with_name("run"))
+    return coteach.train(data, data.with_name("run"), epochs=4)
 
 
 def test_a_run_chooses_the_backbone_that_helps(run, data, backbones, tmp_path):
     assert run.record.cascade == backbones[1] and backbones[1] in run.summary()
-    plain = coteach.train(data, tmp_path / "plain", cascade="none")
+    plain = coteach.train(data, tmp_path / "plain", cascade="none", epochs=4)
     assert plain.record.cascade is None and not (plain.directory / "cascade.npz").exists()
     assert run.record.metrics.test_accuracy > 0.98 > 0.93 > plain.record.metrics.test_accuracy
     assert run.evaluate(data)["accuracy"] == run.record.metrics.test_accuracy

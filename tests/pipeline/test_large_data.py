@@ -44,7 +44,7 @@ def test_rows_outside_the_fitted_sample_are_judged_as_well(source, low_limits):
     assert (fitted.suggested_[::50] == true[::50]).mean() > 0.95
 
 
-def test_copies_outside_the_sample_do_not_vouch_for_each_other(low_limits):
+def test_copies_outside_the_sample_leak_no_label_to_each_other(low_limits):
     features, labels, true = make_blobs(1000, 4, wrong=0.2, spread=0.4, width=128)
     noise = np.random.default_rng(0).normal(0, 0.05, (4000, 128))
     fitted = LabelAuditor().fit(features.repeat(4, 0) + noise, labels.repeat(4))
@@ -65,7 +65,7 @@ def test_the_sample_has_whole_groups_and_every_rare_row(group_size, low_limits):
 
 
 def test_mapped_features_give_the_same_run(tmp_path, tiny, monkeypatch):
-    root = tmp_path / "photos"
+    root, tiny = tmp_path / "photos", tiny | {"epochs": 2}
     write_class_directories(root / "train", per_class=20)
     write_class_directories(root / "val", per_class=3, wrong_every=0)
     truncated = save_image(root / "train/red/0-0-truncated.png", 0, 99)

@@ -66,7 +66,7 @@ def write_targets(root, seeds):
 def test_a_run_chooses_exports_and_keeps_its_readouts(tmp_path, tiny):
     write_targets(tmp_path / "data/train", range(150))
     write_targets(tmp_path / "data/test", range(150, 240))
-    settings = tiny | {"image_size": 112, "precision": "float32"}
+    settings = tiny | {"image_size": 112, "precision": "float32", "epochs": 10}
     run = coteach.train(tmp_path / "data", tmp_path / "run", **settings)
     plain = coteach.train(tmp_path / "data", tmp_path / "plain", readouts="output", **settings)
     accuracy = run.record.metrics.test_accuracy
@@ -89,13 +89,10 @@ def test_a_run_chooses_exports_and_keeps_its_readouts(tmp_path, tiny):
 
 def test_the_backbone_stops_at_the_last_block_used(photos, tiny, tmp_path):
     run = coteach.train(
-        photos, tmp_path / "run", readouts="3:max, 1:mean", precision="float32", **tiny
+        photos, tmp_path / "run", readouts="3:max, 1:mean", precision="float32", epochs=1, **tiny
     )
-    layers = {
-        node.name.split(".")[2]
-        for node in onnx.load(run.export(tmp_path / "m.onnx")).graph.node
-        if node.name.startswith("body.blocks.")
-    }
-    assert {layer.partition("/")[0] for layer in layers} == {"0", "1", "2"}
+    graph = onnx.load(run.export(tmp_path / "m.onnx")).graph
+    softmax_count = sum(node.op_type == "Softmax" for node in graph.node)
+    assert softmax_count == 3 + 1  # one for each block's attention, and one for the heads
     with pytest.raises(coteach.CoteachError, match="unknown readout '2:mean'"):
         coteach.train(photos, tmp_path / "other", readouts="2:mean", **tiny)

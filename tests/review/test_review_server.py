@@ -18,8 +18,8 @@ from support import make_blobs, read_rows, wait_until, write_table
 from support.review import FINCH, NAMES, WREN, Server, read_decisions
 
 import coteach
+from coteach.decisions.editor import Choice
 from coteach.review.classes import build_rename_choice
-from coteach.review.decisions import Choice
 from coteach.review.estimates import estimate_noise
 from coteach.review.queues import Query
 from coteach.review.screens import build_screen

@@ -21,7 +21,7 @@ from coteach.data.readers import read_listing
 from coteach.features.cache import format_feature_key
 from coteach.methods import METHODS
 from coteach.storage.identity import build_identity, compute_data_digest, describe_difference
-from coteach.storage.record import parse_record
+from coteach.storage.reading import parse_record
 from coteach.training import checkpoints
 from coteach.training.sampling import derive_seed
 

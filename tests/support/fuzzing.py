@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import coteach
-from coteach.data.corrections import format_corrections_csv, match_names, open_corrections
-from coteach.data.corrections import parse_corrections as parse_table
+from coteach.decisions.table import format_corrections_csv, match_names, open_corrections
+from coteach.decisions.table import parse_corrections as parse_table
 from coteach.report.summary import format_review_summary, format_summary
-from coteach.storage.record import parse_record
+from coteach.storage.reading import parse_record
 
 RECORD = (Path(__file__).parents[1] / "fixtures/format-1/frozen/run.json").read_bytes()
 SPECIAL_BYTES = st.sampled_from(

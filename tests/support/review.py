@@ -1,5 +1,6 @@
 """Runs and servers for the tests of the review page."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -122,7 +123,9 @@ def copy_run(create_run, tiny, tmp_path_factory, destination):
     """Each conftest.py that imported a session fixture would build its own run."""
     root = tmp_path_factory.getbasetemp() / create_run.__name__
     if not root.exists():
-        create_run(root, tiny)
+        root.mkdir()
+        with contextlib.chdir(root):  # Otherwise every copy would share this test's project.
+            create_run(root, tiny)
     return shutil.copytree(root / "run", destination)
 
 

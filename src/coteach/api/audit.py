@@ -5,21 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from coteach.api.run import Run
+from coteach.api.run import Run, complete_run
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings
 from coteach.config.runtime import resolve_runtime
 from coteach.data.listing import ReadOptions
-from coteach.errors import CoteachError, format_parameter
+from coteach.decisions.log import find_log_path
+from coteach.errors import CoteachError, UsageError, format_parameter
 from coteach.files import expand_path
 from coteach.pipeline.analyse import analyse_arrays, analyse_images
-from coteach.pipeline.decisions import Corrections
+from coteach.pipeline.corrections import Corrections
 from coteach.pipeline.given_arrays import read_array
+from coteach.pipeline.given_data import measure_given_data
 from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.publish import publish_run
 from coteach.pipeline.read import Data, read_data
 from coteach.pipeline.reference import ReferenceRun
-from coteach.pipeline.results import collect_results
+from coteach.pipeline.repeat import resolve_repetition
+from coteach.pipeline.results import collect_audit_results
 from coteach.storage.directory import check_outside_data, get_default_directory, lock_run_directory
 from coteach.storage.identity import build_identity
 
@@ -31,6 +34,7 @@ def audit(
     reference_run: str | Path | Run | None = None,
     features: Any = None,
     probabilities: Any = None,
+    config: str | Path | None = None,
     corrections: Corrections | None = None,
     overwrite: bool = False,
     **overrides: Unpack[SettingKeywords],
@@ -43,6 +47,7 @@ def audit(
         reference_run: An earlier run or audit, by which to judge `data` as a new batch.
         features: Your own embeddings, a row for each row of `data`: an array, `.npy` or Parquet.
         probabilities: Your own out-of-sample class probabilities, likewise.
+        config: A TOML file of settings, or the `run.json` of a run whose settings to repeat.
         corrections: Reviewed labels: a dict, or a table or frame with `image` and `label`.
         overwrite: Replace a finished run in `out`, keeping its corrections.
         **overrides: The fields of `coteach.Settings` that concern reading and features.
@@ -53,13 +58,21 @@ def audit(
     Raises:
         CoteachError: If the data, an array or a setting is invalid, or if `out` is in use.
     """
-    settings, out = load_settings(**overrides), expand_path(out) if out else None
+    settings, out = load_settings(None, config, **overrides), expand_path(out) if out else None
     if not settings.audit or settings.noise or settings.finetune:
-        raise CoteachError("audit, noise and finetune are settings of train, not of audit")
+        raise UsageError("audit, noise and finetune are settings of train, not of audit")
     sources = {"features": features, "probabilities": probabilities}
     given = {
         name: read_array(source, name) for name, source in sources.items() if source is not None
     }
+    repetition = resolve_repetition(data, config, settings, overrides)
+    settings, reference_run = repetition.settings, reference_run or repetition.reference_run
+    corrections = repetition.corrections if corrections is None else corrections
+    if repetition.record and not repetition.record.architecture and not given:
+        raise UsageError(
+            f"that run was audited on your own arrays; pass {format_parameter('features')} or "
+            f"{format_parameter('probabilities')} again"
+        )
     options = replace(ReadOptions.from_settings(settings), need_images=not given)
     reference = None
     if reference_run is not None:
@@ -78,7 +91,7 @@ def audit(
         )
     listing = read_data(data, options)
     if not listing.has_images:
-        listing = next(iter(given.values())).identify_rows(listing)
+        listing = next(iter(given.values())).identify_rows(listing, find_log_path().parent)
     check_outside_data(listing.path, out)
     prepared = prepare_data(
         listing, settings, corrections, out, reference.record if reference else None
@@ -92,7 +105,6 @@ def audit(
         else:
             runtime = resolve_runtime(settings.device, settings.precision)
             analysis = analyse_images(prepared, settings, runtime, reference)
-        publish_run(directory, collect_results(analysis, settings))
-    run = Run(directory)
-    run.update_report()  # An earlier spot check carries over.
-    return run
+        results = collect_audit_results(directory, analysis, settings)
+        publish_run(directory, measure_given_data(results, settings, given))
+    return complete_run(directory)

@@ -10,7 +10,7 @@ from coteach import distributed
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings, parse_settings
 from coteach.config.settings import Settings
-from coteach.errors import CoteachError
+from coteach.errors import UsageError
 from coteach.files import expand_path
 from coteach.methods import get_method
 from coteach.pipeline.grid import GridRunner
@@ -52,9 +52,9 @@ def compare(
         CoteachError: If the data or a setting is invalid, or if no test image is labelled.
     """
     if seeds < 1 or not vary or not all(vary.values()):
-        raise CoteachError("compare needs at least one seed, and at least one value to vary")
+        raise UsageError("compare needs at least one seed, and at least one value to vary")
     if overrides.get("audit"):
-        raise CoteachError("compare writes no labels.csv; use train for the audit")
+        raise UsageError("compare writes no labels.csv; use train for the audit")
     base = replace(load_settings(recipe, config, settings, **overrides), audit=False)
     combinations, options = _expand_grid(vary), _expand_grid(search or {})
     # An invalid last cell must fail before the first one trains.

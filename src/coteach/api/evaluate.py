@@ -14,14 +14,15 @@ from coteach.data.dataset import (
 )
 from coteach.data.digests import add_digests
 from coteach.data.listing import ReadOptions
+from coteach.decisions.images import ImageIndex
+from coteach.decisions.log import DecisionLog
+from coteach.decisions.resolution import Resolver, apply_resolution
 from coteach.errors import CoteachError, UnreadableImageError, build_unknown_name_error
-from coteach.pipeline.decisions import apply_history
 from coteach.pipeline.evaluate import Evaluation, Mistake, compare_runs, score_predictions
 from coteach.pipeline.predictor import Predictor
 from coteach.pipeline.read import Data, read_data, select_evaluation_rows
-from coteach.storage.history import History
-from coteach.storage.images import RunImages
-from coteach.storage.record import check_unchanged
+from coteach.storage.migrations.images import read_run_images
+from coteach.storage.reading import check_unchanged
 
 
 class _Outcome(NamedTuple):
@@ -37,36 +38,40 @@ class _Outcome(NamedTuple):
 
 
 def evaluate_run(
-    predictor: Predictor,
-    other: Predictor | None,
+    predictors: tuple[Predictor, Predictor | None],
     data: Data,
     options: ReadOptions,
     split: str | None,
     device: str,
+    log: DecisionLog,
 ) -> Evaluation:
     if split not in (None, "train", "val", "test"):
         raise build_unknown_name_error("split", str(split), ["train", "val", "test"])
+    predictor, other = predictors
     record = predictor.record
     listing, digests = add_digests(select_evaluation_rows(read_data(data, options), split))
-    listing, _ = apply_history(listing, History.open(record.settings.get("history", True)))
+    images = ImageIndex.from_listing(listing)
+    listing = apply_resolution(listing, Resolver(log, images).resolve(), images)
     dataset = build_dataset(replace(listing, is_ordered=record.data.is_ordered), digests.unreadable)
     if not dataset.skipped and not (dataset.splits["test"].labels >= 0).any():
         raise CoteachError(
             f"{listing.path} has no labelled images{f' in {split}' if split else ''}; "
             "pass a table, or the directory that holds the class directories"
         )
-    ours = _predict_labels(predictor, dataset, device)
-    result = score_predictions(ours.dataset, "test", ours.predicted, ours.is_leak)
-    result["skipped"], result["mistakes"] = len(ours.skipped), _list_mistakes(ours)
+    outcome = _predict_labels(predictor, dataset, device)
+    result = score_predictions(outcome.dataset, "test", outcome.predicted, outcome.is_leak)
+    result["skipped"], result["mistakes"] = len(outcome.skipped), _list_mistakes(outcome)
     if other:
-        theirs = _predict_labels(other, dataset, device)
-        is_fair = (ours.labels >= 0) & (ours.predicted >= 0) & ~ours.is_leak & ~theirs.is_leak
-        if not is_fair.any():
+        baseline = _predict_labels(other, dataset, device)
+        is_unseen = (
+            (outcome.labels >= 0) & (outcome.predicted >= 0) & ~outcome.is_leak & ~baseline.is_leak
+        )
+        if not is_unseen.any():
             raise CoteachError(
                 "one of the runs has trained on each of these images; compare them on others"
             )
         result["difference"] = compare_runs(
-            *((o.labels == o.predicted)[is_fair] for o in (ours, theirs))
+            *((o.labels == o.predicted)[is_unseen] for o in (outcome, baseline))
         )
     return result
 
@@ -85,7 +90,7 @@ def _predict_labels(predictor: Predictor, dataset: Dataset, device: str) -> _Out
             )
     check_mostly_readable(skipped, int(((samples.labels >= 0) & (predicted >= 0)).sum()))
     check_unchanged(predictor.directory, predictor.record)
-    is_leak = RunImages.read(predictor.directory, predictor.record).find_leaks(samples.rows)
+    is_leak = read_run_images(predictor.directory, predictor.record).find_leaks(samples.rows)
     return _Outcome(dataset, predicted, confidences, is_leak, skipped)
 
 

@@ -3,71 +3,71 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from coteach.config.loading import load_settings
 from coteach.data.boxes import LAYOUTS as BOX_LAYOUTS
-from coteach.data.decisions import ImageIndex
 from coteach.data.digests import add_digests
 from coteach.data.listing import Listing, ReadOptions
 from coteach.data.writers import write_dataset
 from coteach.data.writers.changes import Change
-from coteach.errors import CoteachError, format_names, format_parameter
-from coteach.pipeline.decisions import apply_history
+from coteach.decisions.corrections_file import CorrectionsFile
+from coteach.decisions.images import ImageIndex
+from coteach.decisions.resolution import Resolver, apply_resolution
+from coteach.errors import CoteachError, UsageError, format_names, format_parameter
 from coteach.pipeline.deduplicate import CopySets
 from coteach.pipeline.read import read_data
 from coteach.progress import logger
 from coteach.storage import schema
-from coteach.storage.decisions import DecisionFile, import_run_edits
 from coteach.storage.findings import Findings
-from coteach.storage.history import History
+from coteach.storage.locations import find_relocation
 from coteach.storage.record import Record
 
 
+class RelabelOptions(NamedTuple):
+    """The arguments of `Run.relabel`, which documents them."""
+
+    threshold: float | None
+    copy: bool
+    drop_duplicates: bool
+    drop_leaks: bool
+
+
 def relabel_data(
-    directory: Path,
-    record: Record,
-    out: Path,
-    threshold: float | None,
-    copy: bool,
-    drop_duplicates: bool,
-    drop_leaks: bool,
+    record: Record, file: CorrectionsFile, out: Path, relabel_options: RelabelOptions
 ) -> dict[str, int]:
-    """Implement `Run.relabel`, which documents the arguments."""
+    """`file` holds the corrections of the run that `record` describes."""
+    directory, (threshold, copy, drop_duplicates, drop_leaks) = file.path.parent, relabel_options
     parameter = format_parameter("threshold")
     if threshold is not None and not 0 < threshold <= 1:
-        raise CoteachError(f"{parameter} must be above 0 and at most 1, not {threshold}")
+        raise UsageError(f"{parameter} must be above 0 and at most 1, not {threshold}")
     if (drop_duplicates or drop_leaks) and record.data.layout in BOX_LAYOUTS:
         raise CoteachError(
             "dropping a copied box would turn its object into background; "
             f"remove the images in {schema.DUPLICATES} instead"
         )
-    options = replace(
-        ReadOptions.from_settings(load_settings(**record.settings)),
-        need_images=record.data.has_images,
-    ).inherit(record.data.columns, record.settings, record.data.case_sensitive)
-    listing, _ = add_digests(read_data(record.data.path, options))
-    file = DecisionFile(directory, history := History.open())
-    if not listing.has_images:  # The arrays that identified its rows are not here.
-        known = dict(zip(file.images.names, file.images.digests, strict=True))
-        digests = [known.get(name, b"") for name in listing.rows.names]
-        listing = replace(listing, rows=replace(listing.rows, digests=digests))
+    listing, options = _read_run_data(directory, record, file.images)
     images = ImageIndex.from_listing(listing)
-    import_run_edits(history, images, [directory.parent])
     if unmatched := [
-        row.image for row in file.read() if row.action and not images.find_rows(row.digest)
+        row.image
+        for row in file.rows
+        if row.action and not row.renamed_class and not images.find_rows(row.digest)
     ]:
         logger.warning(f"These corrections match no image, or several: {format_names(unmatched)}")
-    decided, decisions = apply_history(listing, history)
-    if outdated := decisions.outdated:
+    decisions = Resolver(file.log, images).resolve()
+    decided = apply_resolution(listing, decisions, images)
+    if outdated := [decision.image for decision in decisions.outdated]:
         logger.warning(f"These decisions answered other labels: {format_names(outdated)}")
+    if changed := [name for name in sorted(decisions.changed) if name not in unmatched]:
+        logger.warning(f"These images have changed since their decision: {format_names(changed)}")
     changes = {}
     if threshold is not None:
         suggestions = _select_suggestions(Findings.read(directory, record.classes), threshold)
         is_batch = bool(record.audit and record.audit.reference_run)
         changes = _filter_applicable_suggestions(
-            suggestions, file.images, listing, set(outdated), is_batch
+            suggestions, file.images, listing, set(outdated), is_batch, decisions.renames
         )
     decided_names = decisions.expand_to_copies(images)
     for row, given_label in zip(decided.rows, listing.rows.labels, strict=True):
@@ -83,10 +83,28 @@ def relabel_data(
         changes |= sets.drop_copies(drop_duplicates, drop_leaks)
     if not changes:
         logger.warning(f"No label changes: review the run first, or pass {parameter}.")
-    write_dataset(listing, options, changes, out, copy)
+    write_dataset(listing, options, changes, out, copy, decisions.renames)
     counts = Counter(change.source if change.label else "dropped" for change in changes.values())
     kinds = ["reviewed", "model-labelled", "dropped"] + ["renamed"] * bool(counts["renamed"])
     return {kind: counts[kind] for kind in kinds}
+
+
+def _read_run_data(
+    directory: Path, record: Record, audited: ImageIndex
+) -> tuple[Listing, ReadOptions]:
+    """The run's data as it is now, read as the run read it."""
+    locate_path, settings = find_relocation(directory, record).locate_path, dict(record.settings)
+    if settings.get("image_directory"):
+        settings["image_directory"] = locate_path(settings["image_directory"])
+    options = replace(
+        ReadOptions.from_settings(load_settings(**settings)), need_images=record.data.has_images
+    ).inherit(record.data.columns, settings, record.data.case_sensitive)
+    listing, _ = add_digests(read_data(locate_path(record.data.path), options))
+    if not listing.has_images:  # The arrays that identified its rows are not here.
+        known = dict(zip(audited.names, audited.digests, strict=True))
+        digests = [known.get(name, b"") for name in listing.rows.names]
+        listing = replace(listing, rows=replace(listing.rows, digests=digests))
+    return listing, options
 
 
 def _select_suggestions(findings: Findings, threshold: float) -> dict[str, str]:
@@ -107,6 +125,7 @@ def _filter_applicable_suggestions(
     listing: Listing,
     outdated: set[str],
     is_batch: bool,
+    renames: dict[str, str],
 ) -> dict[str, Change]:
     """A suggestion replaces only the label that was audited, and never one that a person gave."""
     images = ImageIndex.from_listing(listing)
@@ -114,8 +133,10 @@ def _filter_applicable_suggestions(
     for name, suggestion in suggestions.items():
         digest = audited.digests[audited.row_by_name[name]]
         rows = [listing.rows[index] for index in images.find_rows(digest)]
-        label = images.matcher.find_class(suggestion) or (suggestion if is_batch else None)
-        is_unchanged = images.find_classes(digest) == audited.find_classes(digest)
+        is_known = is_batch or suggestion in renames.values()
+        label = images.matcher.find_class(suggestion) or (suggestion if is_known else None)
+        now, then = ({renames.get(n, n) for n in i.find_classes(digest)} for i in (images, audited))
+        is_unchanged = now == then
         if label and is_unchanged and not any(row.reviewed or row.name in outdated for row in rows):
             votes = Counter(row.name for row in rows)
             changed = (

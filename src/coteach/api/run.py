@@ -12,17 +12,16 @@ import numpy as np
 from coteach.api.predict import Prediction, predict_images
 from coteach.config.settings import Settings
 from coteach.data.listing import ReadOptions
-from coteach.data.sources.paths import (
-    parse_path,
-)
-from coteach.errors import (
-    CoteachError,
-)
+from coteach.data.sources.paths import parse_path
+from coteach.decisions.decision import SPOT_CHECK
+from coteach.errors import CoteachError
 from coteach.files import expand_path
 from coteach.pipeline.predictor import Predictor
 from coteach.pipeline.read import Data
+from coteach.progress import logger
 from coteach.storage import schema
-from coteach.storage.record import check_unchanged, read_record
+from coteach.storage.locations import find_relocation
+from coteach.storage.reading import check_unchanged, read_record
 
 if TYPE_CHECKING:
     import torch
@@ -31,12 +30,33 @@ if TYPE_CHECKING:
     from coteach.api.cleaned_dataset import CleanedDataset
     from coteach.auditing.auditor import LabelAuditor
     from coteach.auditing.spot_check import SpotCheck
+    from coteach.decisions.corrections_file import CorrectionsFile
     from coteach.pipeline.evaluate import Evaluation
+    from coteach.review.session import Session
     from coteach.storage.findings import Finding, Findings
 
 
 class Run:
-    def __init__(self, directory: str | Path) -> None:
+    """A finished run directory, as `train`, `audit` and `load` return it.
+
+    Args:
+        directory: The run directory.
+        decisions: A file of decisions to use in place of that of the run's project.
+
+    Attributes:
+        directory: The absolute path of the run directory.
+        record: The content of `run.json`.
+        classes: The class names, in the order of the model's outputs.
+        k_star: How many of the ordered channels the model uses; 0 for an audit.
+        preprocessing: Maps the bytes of an image file to the model's input.
+
+    Raises:
+        CoteachError: If `directory` is not a finished run, or is damaged. Every method that reads
+            the directory also raises it once another run has overwritten this one.
+    """
+
+    def __init__(self, directory: str | Path, decisions: str | Path | None = None) -> None:
+        self._log_path = expand_path(decisions).absolute() if decisions else None
         self.directory = expand_path(directory).absolute()
         self.record = read_record(self.directory)
         self.classes = self.record.classes
@@ -60,29 +80,48 @@ class Run:
 
     @functools.cached_property
     def findings(self) -> "Findings":
+        """All that the audit found, as columns. Raises `CoteachError` for a run without one."""
         from coteach.storage.findings import Findings
 
-        return Findings.read(self._get_current_directory(), self.classes)
+        findings = Findings.read(self._get_current_directory(), self.classes)
+        findings.locate_path = find_relocation(self.directory, self.record).locate_path
+        return findings
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
         return Predictor(self.directory, self.record)
 
     def to_frame(self) -> Any:
-        """The findings as a pandas frame: the columns of `labels.csv`, and more."""
+        """Return the findings as a pandas frame, with the columns of `labels.csv` and more.
+
+        Raises:
+            CoteachError: If the run has no audit, or if pandas is not installed.
+        """
         return self.findings.to_frame()
 
     def to_dataset(
         self, split: str = "train", transform: "Callable[[Image], Any] | None" = None
     ) -> "CleanedDataset":
-        """A torch `Dataset` of the split's labelled images, with the audit's soft targets."""
+        """Return a torch `Dataset` of a split's labelled images, with the audit's soft targets.
+
+        Args:
+            split: "train", "val" or "test".
+            transform: Applied to each PIL image.
+
+        Raises:
+            CoteachError: If the run has no audit or no images.
+        """
         from coteach.api.cleaned_dataset import CleanedDataset
 
         self._check_has_images()
         return CleanedDataset(self.findings, split, transform, self.preprocessing.value_ranges)
 
     def load_auditor(self) -> "LabelAuditor":
-        """The fitted audit. It takes the features that `record.audit.features` describes."""
+        """Return the fitted audit, which takes the features that `record.audit.features` describes.
+
+        Raises:
+            CoteachError: If the run has no saved auditor.
+        """
         from coteach.pipeline.reference import load_auditor
 
         return load_auditor(self._get_current_directory())
@@ -90,14 +129,23 @@ class Run:
     def check(
         self, *, max_noise_rate: float | None = None, max_leak_count: int | None = None
     ) -> list[str]:
-        """A sentence for each limit that the data exceeds; empty if it passes."""
+        """Check the data's own labels, as they are before any decision, against limits.
+
+        Args:
+            max_noise_rate: The largest share of wrong labels in any split, from 0 to 1.
+            max_leak_count: The largest number of leaked images.
+
+        Returns:
+            A sentence for each limit that the data exceeds; empty if it passes.
+
+        Raises:
+            CoteachError: If the run has no audit, or if a limit is out of range.
+        """
         from coteach.report.gate import list_violations
 
         if self.record.audit is None:
             raise CoteachError(f"{self.directory} has no audit to check")
-        return list_violations(
-            self.record.audit, self.record.data.unseen_classes, max_noise_rate, max_leak_count
-        )
+        return list_violations(self.record, max_noise_rate, max_leak_count)
 
     def predict(
         self,
@@ -109,9 +157,23 @@ class Run:
         encoding: str = "utf-8-sig",
         device: str = "cpu",
     ) -> list[Prediction]:
-        """A prediction for each image, in order. `images` is a file, a directory, a table, a frame,
-        a data set, a PIL image, an array of pixels or a file's bytes, or a list of those. A `top_k`
-        of None gives the probabilities of all the classes."""
+        """Classify images.
+
+        Args:
+            images: A file, a directory, a table, a frame, a data set, a PIL image, an array of
+                pixels or a file's bytes; or a list of those.
+            top_k: How many classes' probabilities to give; None gives all.
+            image_column: The table's column of images; by default the one that the run used.
+            image_directory: Where a table's images are; by default they are looked for near it.
+            encoding: That of a text table.
+            device: "cpu", "cuda", "mps" or "auto".
+
+        Returns:
+            A prediction for each image, in order. An unreadable image has a `problem`.
+
+        Raises:
+            CoteachError: If the run has no model, or if `images` cannot be listed.
+        """
         options = replace(
             self._get_read_options(image_column, image_directory, encoding), need_labels=False
         )
@@ -130,8 +192,25 @@ class Run:
         split: str | None = None,
         device: str = "cpu",
     ) -> "Evaluation":
-        """Accuracy on labelled `data`: its test split, else its val split, else all of it. With
-        `against`, also the paired difference from that run's."""
+        """Measure the accuracy on labelled data, with the project's decisions applied to it.
+
+        Args:
+            data: As for `train`.
+            against: Another run, for the paired difference from its accuracy.
+            label_column: The table's column of labels; by default the one that the run used.
+            class_depth: The level of the class directories, where the layout is ambiguous.
+            split: By default the test split, else the val split, else all of `data`.
+            image_column: The table's column of images; by default the one that the run used.
+            image_directory: Where a table's images are; by default they are looked for near it.
+            encoding: That of a text table.
+            device: "cpu", "cuda", "mps" or "auto".
+
+        Returns:
+            The scores, overall and by class, and the mistakes.
+
+        Raises:
+            CoteachError: If the run has no model, or if `data` has no labelled image.
+        """
         from coteach.api.evaluate import evaluate_run
 
         options = replace(
@@ -140,13 +219,22 @@ class Run:
             class_depth=Settings(class_depth=class_depth).class_depth,
         )
         other = against if against is None or isinstance(against, Run) else Run(against)
-        return evaluate_run(
-            self._predictor, other._predictor if other else None, data, options, split, device
-        )
+        predictors = self._predictor, other._predictor if other else None
+        return evaluate_run(predictors, data, options, split, device, self._open_corrections().log)
 
     def export(self, out: str | Path | None = None, *, out_of_distribution: bool = False) -> Path:
-        """Write one ONNX file that needs only ONNX Runtime, checked against `predict`. With
-        `out_of_distribution` it has a second output of that name."""
+        """Write one ONNX file that needs only ONNX Runtime, checked against `predict`.
+
+        Args:
+            out: The new file; by default NAME.onnx, after the run directory.
+            out_of_distribution: Add a second output of that name.
+
+        Returns:
+            The path of the file.
+
+        Raises:
+            CoteachError: If the run has no graph, or no outlier score where one is requested.
+        """
         from coteach.exporters.onnx_file import export_model
 
         predictor, path = (
@@ -165,8 +253,18 @@ class Run:
         return path
 
     def export_tasks(self, out: str | Path, *, image_url: str | None = None) -> int:
-        """Write the suspects as Label Studio tasks, and return how many. Each holds a small copy of
-        its image, or else `image_url` followed by the image's name."""
+        """Write the suspects as Label Studio tasks, and their configuration beside them.
+
+        Args:
+            out: The new `.json` file.
+            image_url: A prefix for each image's name. By default a task holds a small copy.
+
+        Returns:
+            The number of tasks.
+
+        Raises:
+            CoteachError: If `out` exists, or if the run has no audit or no readable images.
+        """
         from coteach.exporters.label_studio import write_tasks
 
         self._check_has_images()
@@ -177,30 +275,42 @@ class Run:
     def review(
         self, *, spot_check: int = 0, port: int | None = None, browser: bool = True
     ) -> "Run":
-        """Serve the review page on this machine until interrupted. Returns the run that was open
-        last: this one, or one that the page has retrained."""
+        """Serve the review page on this machine until interrupted.
+
+        Args:
+            spot_check: Label this many random images, to measure the true accuracy.
+            port: By default 8642, or any that is free.
+            browser: Open the page in a browser.
+
+        Returns:
+            The run that was open last: this one, or one that the page has retrained.
+
+        Raises:
+            CoteachError: If the run has no audit or no images, or if `port` is in use.
+        """
         from coteach.review.server import serve
-        from coteach.review.session import Session
 
         self._check_has_images()
-        session = Session(self._get_current_directory(), self.findings, spot_check)
+        session = self._open_session(spot_check)
         directory = serve(session, port, browser)
         self.update_report()
-        return self if directory == self.directory else Run(directory)
+        return self if directory == self.directory else Run(directory, self._log_path)
 
     def spot_check(self) -> "SpotCheck | None":
-        """True accuracy and noise rate from the decisions of `review --spot-check`, if any."""
-        from coteach.review.session import Session
+        """Return the true accuracy and noise rate from `review(spot_check=N)`; None without one.
 
-        return Session(self._get_current_directory(), self.findings).score_spot_check()
+        Raises:
+            CoteachError: If the run has no audit.
+        """
+        self._get_current_directory()
+        return self._session.score_spot_check()
 
     def update_report(self) -> None:
         """Write the current result of `spot_check` into `report.html`."""
         from coteach.report.page import write_spot_check
-        from coteach.review.session import Session
 
-        if self._is_reviewed():
-            Session(self._get_current_directory(), self.findings).sample.update_report()
+        if self._has_spot_check():
+            self._session.sample.update_report()
         else:
             write_spot_check(self.directory, None, None)
 
@@ -213,25 +323,80 @@ class Run:
         drop_duplicates: bool = False,
         drop_leaks: bool = False,
     ) -> dict[str, int]:
-        """Write the data with its corrections, and suggestions of probability at least `threshold`.
-        Returns how many images were reviewed, model-labelled and dropped."""
-        from coteach.api.relabel import relabel_data
+        """Write a copy of the data with the project's decisions applied.
 
-        directory, dropping = self._get_current_directory(), (drop_duplicates, drop_leaks)
-        return relabel_data(directory, self.record, expand_path(out), threshold, copy, *dropping)
+        Args:
+            out: The new table or directory.
+            threshold: Also apply the suggestions of at least this probability.
+            copy: Fill directories with copies of the images, not links.
+            drop_duplicates: Keep one image of each set of copies.
+            drop_leaks: Keep each set of copies in one split.
+
+        Returns:
+            How many images were reviewed, model-labelled, dropped and renamed.
+
+        Raises:
+            CoteachError: If `out` exists, or if the data cannot be found.
+        """
+        from coteach.api.relabel import RelabelOptions, relabel_data
+
+        options = RelabelOptions(threshold, copy, drop_duplicates, drop_leaks)
+        return relabel_data(self.record, self._open_corrections(), expand_path(out), options)
+
+    def import_history(self) -> int:
+        """Add the decisions that coteach 0.4 kept in the user's home to the project's file.
+
+        Only those that were made on this run's images and labels are added. The old history, which
+        `COTEACH_HISTORY` may name, is left as it is.
+
+        Returns:
+            The number of decisions that were added or withdrawn.
+
+        Raises:
+            CoteachError: If the history cannot be read.
+            OSError: If the project's file cannot be written.
+        """
+        from coteach.storage.migrations.history import import_history
+
+        return import_history(self.directory, self.record, self._open_corrections())
 
     def module(self) -> "torch.nn.Module":
-        """The model in PyTorch, from (B, size, size, 3) bytes to class probabilities."""
+        """Return the model in PyTorch, from (B, size, size, 3) bytes to class probabilities.
+
+        Raises:
+            CoteachError: If the run has no model, or if its backbone's weights cannot be had.
+        """
         return self._predictor.restore_module()
 
     def summary(self) -> str:
+        """Return the text that `coteach train` prints."""
         from coteach.report.summary import format_summary
 
-        check = self.spot_check() if self._is_reviewed() else None
+        check = self.spot_check() if self._has_spot_check() else None
         return format_summary(self.directory, self.record, check)
 
-    def _is_reviewed(self) -> bool:
-        return bool(self.record.audit) and (self.directory / schema.CORRECTIONS).exists()
+    def _open_corrections(self) -> "CorrectionsFile":
+        """The run's corrections and its project's log, with every edit that the log lacked."""
+        from coteach.storage.project import open_run_corrections
+
+        return open_run_corrections(self._get_current_directory(), self.record, self._log_path)
+
+    @functools.cached_property
+    def _session(self) -> "Session":
+        """It follows later decisions, so the report and the summary share one reading of them."""
+        return self._open_session()
+
+    def _open_session(self, sample_size: int = 0) -> "Session":
+        from coteach.review.session import Session
+
+        return Session(self._get_current_directory(), self.findings, sample_size, self._log_path)
+
+    def _has_spot_check(self) -> bool:
+        path = self._get_current_directory() / schema.CORRECTIONS
+        # Only a file that names a spot check is worth resolving.
+        return (
+            bool(self.record.audit) and path.exists() and SPOT_CHECK.encode() in path.read_bytes()
+        )
 
     def _get_current_directory(self) -> Path:
         check_unchanged(self.directory, self.record)
@@ -255,6 +420,10 @@ class Run:
         )
         return options.inherit(data.columns, self.record.settings, data.case_sensitive)
 
+    def __reduce__(self) -> tuple[type["Run"], tuple[Path, Path | None]]:
+        """Another process opens the directory anew."""
+        return Run, (self.directory, self._log_path)
+
     def __repr__(self) -> str:
         return f"Run({str(self.directory)!r})"
 
@@ -265,6 +434,32 @@ class Run:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
 
 
-def load(directory: str | Path) -> Run:
-    """Open a run directory. This executes nothing that the directory holds."""
-    return Run(directory)
+def load(directory: str | Path, decisions: str | Path | None = None) -> Run:
+    """Open a run directory. This executes nothing that the directory holds.
+
+    Args:
+        directory: A directory that `train` or `audit` has written.
+        decisions: A file of decisions to use in place of that of the run's project.
+
+    Returns:
+        The run.
+
+    Raises:
+        CoteachError: If `directory` is not a finished run, or is damaged.
+    """
+    return Run(directory, decisions)
+
+
+def complete_run(directory: Path) -> Run:
+    """The steps after a run is published: its spot check, and the notice of an old history."""
+    from coteach.report.summary import format_command
+    from coteach.storage.migrations.history import count_missing_rows, get_history_path
+
+    (run := Run(directory)).update_report()
+    if run.record.settings["history"] and (count := count_missing_rows(directory, run.record)):
+        logger.warning(
+            f"{get_history_path()} holds {count:,} decisions or withdrawals on these images that "
+            "this project does not have. To add them: "
+            + format_command("import-history", run.directory)
+        )
+    return run

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Unpack
 
 from coteach import distributed
-from coteach.api.run import Run
+from coteach.api.run import Run, complete_run
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings
 from coteach.config.runtime import resolve_runtime
@@ -14,9 +14,10 @@ from coteach.config.settings import Settings
 from coteach.data.listing import ReadOptions
 from coteach.files import expand_path
 from coteach.pipeline.analyse import Analysis, analyse_images
-from coteach.pipeline.decisions import Corrections
+from coteach.pipeline.corrections import Corrections
 from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.read import Data, read_data
+from coteach.pipeline.repeat import resolve_repetition
 from coteach.pipeline.weights import resolve_fine_tuned_weights
 from coteach.progress import logger
 from coteach.storage.migrations.checkpoints import migrate_inputs
@@ -42,7 +43,7 @@ def train(
         out: The run directory; by default the next free one of runs/NAME, runs/NAME-2…
         settings: The base settings, which `recipe`, `config` and then `overrides` update.
         recipe: One of the paper's: clothing1m, animal10n, cifar10 or cifar100.
-        config: A TOML file of settings.
+        config: A TOML file of settings, or the `run.json` of a run whose settings to repeat.
         corrections: Reviewed labels: a dict, or a table or frame with `image` and `label`.
         stage1: An earlier run whose stage 1 to start from.
         overwrite: Replace a finished run in `out`, keeping its corrections.
@@ -57,9 +58,11 @@ def train(
     """
     start_time = time.monotonic()
     settings = load_settings(recipe, config, settings, **overrides)
+    settings, own_corrections, *_ = resolve_repetition(data, config, settings, overrides)
+    corrections = own_corrections if corrections is None else corrections
     out, stage1 = (expand_path(path) if path else None for path in (out, stage1))
 
-    def run_stages() -> Path:
+    def run_stages() -> Run:
         options = ReadOptions.from_settings(settings, distributed.map_on_ranks)
         listing = distributed.call_on_all_ranks(read_data, data, options)
         prepared = prepare_data(listing, settings, corrections, out)
@@ -76,7 +79,7 @@ def train(
                 workspace.format_version,
                 prepared.dataset,
                 settings,
-                prepared.listing,
+                prepared.get_decided_listing,
                 prepared.unreadable,
             )
             logger.info(f"Reading {dataset.used:,} images in {len(dataset.classes):,} classes.")
@@ -88,9 +91,8 @@ def train(
             analysis = analysis.reseed(settings)
             store = workspace.attach_store(create_store(workspace.directory, analysis, settings))
             trained = fit_model(analysis, settings, runtime, store)
-            results = collect_model_results(analysis, settings, trained)
+            results = collect_model_results(workspace.directory, analysis, settings, trained)
             save_run(workspace.directory, results, trained, template, start_time)
-        Run(workspace.directory).update_report()  # An earlier spot check carries over.
-        return workspace.directory
+        return complete_run(workspace.directory)
 
-    return Run(distributed.run_coordinator(run_stages, settings.device))
+    return distributed.run_coordinator(run_stages, settings.device)

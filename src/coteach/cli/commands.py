@@ -40,7 +40,15 @@ Data = Annotated[
 ]
 RunDirectory = Annotated[Path, Argument(description="A directory written by train or audit.")]
 Recipe = Annotated[str | None, Option(description="clothing1m, animal10n, cifar10 or cifar100.")]
-Config = Annotated[Path | None, Option(description="A TOML file of settings; flags override it.")]
+Config = Annotated[
+    Path | None, Option(description="Settings, as TOML or a run's run.json; flags override them.")
+]
+Decisions = Annotated[
+    Path | None, Option(description="A file of decisions. Default: that of the run's project.")
+]
+RepeatedData = Annotated[
+    str | None, Argument(description="A path or URL. Default: the data of the run in --config.")
+]
 AsJson = Annotated[bool, Option("--json", description="Print one JSON object.")]
 Device = Annotated[str, Option(description="cpu, cuda or mps.")]
 Out = Annotated[
@@ -55,6 +63,17 @@ GATE_STATUS = 3  # 1 is an error, and 2 a mistake in the command.
 def print_result(text: str) -> None:
     if distributed.get_rank() == 0:
         print(escape_control_characters(text))
+
+
+def find_data(data: str | None, config: Path | None) -> str:
+    if data is None and not (config and config.name == "run.json"):
+        raise typer.BadParameter("it is missing", param_hint="DATA")
+    if data is None and config:
+        from coteach.storage.locations import find_data_path
+
+        run = coteach.load(config.parent)
+        return find_data_path(run.directory, run.record)
+    return str(data)
 
 
 @app.callback(invoke_without_command=True)
@@ -95,7 +114,7 @@ def inspect(
 @app.command()
 @add_setting_options()
 def train(
-    data: Data,
+    data: RepeatedData = None,
     out: Out = None,
     recipe: Recipe = None,
     config: Config = None,
@@ -108,7 +127,7 @@ def train(
 ) -> None:
     """Train a robust model and list the suspect labels."""
     run = coteach.train(
-        data,
+        find_data(data, config),
         out,
         recipe=recipe,
         config=config,
@@ -121,9 +140,9 @@ def train(
 
 
 @app.command()
-@add_setting_options(*READING, *INTERPRETING, *FEATURES, "history", "seed")
+@add_setting_options(*READING, *INTERPRETING, *FEATURES, "history", "decisions", "seed")
 def audit(
-    data: Data,
+    data: RepeatedData = None,
     out: Out = None,
     reference_run: Annotated[
         Path | None, Option(description="An earlier run, by which to judge DATA as a new batch.")
@@ -134,6 +153,7 @@ def audit(
     probabilities: Annotated[
         Path | None, Option(description="Your own out-of-sample probabilities, likewise.")
     ] = None,
+    config: Config = None,
     corrections: Corrections = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -150,11 +170,12 @@ def audit(
     import msgspec
 
     run = coteach.audit(
-        data,
+        find_data(data, config),
         out,
         reference_run=reference_run,
         features=features,
         probabilities=probabilities,
+        config=config,
         corrections=corrections,
         overwrite=overwrite,
         **settings,
@@ -206,11 +227,12 @@ def review(
         int | None, Option(ge=0, le=65535, description="Default: 8642, or any that is free.")
     ] = None,
     browser: Annotated[bool, Option(description="Open the page in a browser.")] = True,
+    decisions: Decisions = None,
 ) -> None:
     """Confirm or fix suspects in the browser."""
     from coteach.report.summary import format_review_summary
 
-    loaded = coteach.load(run).review(spot_check=spot_check, port=port, browser=browser)
+    loaded = coteach.load(run, decisions).review(spot_check=spot_check, port=port, browser=browser)
     print_result(format_review_summary(loaded.directory, loaded.record, loaded.spot_check()))
 
 
@@ -233,14 +255,22 @@ def relabel(
     drop_leaks: Annotated[
         bool, Option("--drop-leaks", description="Keep each set of copies in one split.")
     ] = False,
+    decisions: Decisions = None,
 ) -> None:
     """Write the cleaned data set, leaving the original alone."""
-    counts = coteach.load(run).relabel(
+    counts = coteach.load(run, decisions).relabel(
         out, threshold=threshold, copy=copy, drop_duplicates=drop_duplicates, drop_leaks=drop_leaks
     )
     print_result(
         f"Wrote {out}: {', '.join(f'{count:,} {kind}' for kind, count in counts.items())}."
     )
+
+
+@app.command()
+def import_history(run: RunDirectory, decisions: Decisions = None) -> None:
+    """Add a run's decisions from the history of coteach 0.4 to its project."""
+    count = coteach.load(run, decisions).import_history()
+    print_result(f"Imported {count:,} decisions; train or audit again to apply them.")
 
 
 @app.command()
@@ -258,6 +288,7 @@ def evaluate(
     mistakes: Annotated[
         Path | None, Option(description="Write the images that the model got wrong, as CSV.")
     ] = None,
+    decisions: Decisions = None,
     device: Device = "cpu",
     **settings: Any,
 ) -> None:
@@ -267,7 +298,7 @@ def evaluate(
 
     if mistakes and mistakes.exists():
         raise CoteachError(f"{mistakes} already exists; choose another --mistakes")
-    result = coteach.load(run).evaluate(
+    result = coteach.load(run, decisions).evaluate(
         data, against=against, split=split, device=device, **drop_unset(settings)
     )
     if mistakes:

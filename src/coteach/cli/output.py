@@ -40,7 +40,7 @@ def log_to_stderr() -> Iterator[None]:
 
 
 def escape_control_characters(text: str) -> str:
-    """So that a file or class name cannot send commands to the terminal."""
+    """Prevents a file or class name from sending escape sequences to the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

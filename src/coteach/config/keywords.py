@@ -19,6 +19,7 @@ class SettingKeywords(TypedDict, total=False):
     case_sensitive: bool | None
     box_orientation: Literal["auto", "stored", "upright"]
     history: bool
+    decisions: str | Path | None
     encoding: str
     noise: str | None
     validation_share: float

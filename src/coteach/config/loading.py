@@ -1,5 +1,6 @@
-"""Settings from their layers: a base, then a recipe, then a TOML file, then overrides."""
+"""Settings from their layers: a base, then a recipe, then a configuration file, then overrides."""
 
+import json
 import tomllib
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -29,9 +30,9 @@ def load_settings(
         recipes = {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
         if recipe not in recipes:
             raise build_unknown_name_error("recipe", recipe, recipes)
-        values |= _read_toml(recipes[recipe])
+        values |= _read_config(recipes[recipe])
     if config is not None:
-        values |= _read_toml(expand_path(config))
+        values |= _read_config(expand_path(config))
     return replace(base or Settings(), **values | parse_settings(overrides))
 
 
@@ -47,8 +48,15 @@ def parse_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
+    """`path` is a TOML file, or a run's `run.json`, which gives the settings that its user set."""
     try:
-        return parse_settings(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        is_record = path.suffix == ".json"
+        return parse_settings(
+            json.loads(text)["given_settings"] if is_record else tomllib.loads(text)
+        )
     except (OSError, ValueError) as error:
         raise CoteachError(f"cannot use the settings in {path}: {error}") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise CoteachError(f"{path} is neither a TOML file nor a run's run.json") from error

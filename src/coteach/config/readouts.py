@@ -18,7 +18,7 @@ def list_readouts(block_count: int) -> tuple[str, ...]:
 
 def get_trunk_depth(block_count: int) -> int:
     """How many blocks stay frozen under the adapted ones."""
-    return 2 * block_count // 3
+    return max(1, 2 * block_count // 3)
 
 
 def parse_readouts(text: str, available: Sequence[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from coteach.config.validation import (
     parse_noise,
     validate_setting,
 )
-from coteach.errors import CoteachError, format_parameter
+from coteach.errors import UsageError, format_parameter
 from coteach.urls import check_no_credentials, is_url
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
@@ -97,7 +97,13 @@ class Settings:
     history: bool = define_setting(
         Stage.PREPARE,
         True,
-        "Apply every earlier review decision on these images.",
+        "Apply the project's review decisions on these images.",
+        is_identity=False,
+    )
+    decisions: str | None = define_setting(
+        Stage.PREPARE,
+        None,
+        "The project's file of decisions; by default the nearest coteach-decisions.csv.",
         is_identity=False,
     )
     encoding: str = define_setting(
@@ -260,7 +266,7 @@ class Settings:
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, validate_setting(field, getattr(self, field.name)))
-        for name in ("image_directory", "backbone", "cascade"):
+        for name in ("image_directory", "decisions", "backbone", "cascade"):
             if path := getattr(self, name):
                 check_no_credentials(path)
                 object.__setattr__(self, name, os.path.expanduser(path))
@@ -269,18 +275,16 @@ class Settings:
         if self.noise:
             parse_noise(self.noise)
         if self.channels == 0 and self.mode == "frozen":
-            raise CoteachError(
+            raise UsageError(
                 f"{format_parameter('channels')} must be at least 1 on frozen features"
             )
         for name, is_set in (("adapt", self.adapt), ("cascade", self.has_named_cascade)):
             if is_set and self.noise:
-                raise CoteachError(
+                raise UsageError(
                     f"{format_parameter(name)} cannot be combined with {format_parameter('noise')}"
                 )
         if self.precision == "int8" and self.mode == "finetune":
-            raise CoteachError(
-                f"{format_parameter('precision', 'int8')} is for frozen features only"
-            )
+            raise UsageError(f"{format_parameter('precision', 'int8')} is for frozen features only")
 
     @property
     def mode(self) -> Mode:
@@ -292,7 +296,7 @@ class Settings:
 
     @property
     def may_extend_features(self) -> bool:
-        """Not with injected noise: the labels before it are an answer key, and may not choose."""
+        """False with injected noise, since the labels before it must not guide a choice."""
         is_open = self.readouts == AUTO and self.backbone is None
         return is_open and self.pretrained and not self.noise
 
@@ -302,7 +306,7 @@ class Settings:
         return is_suited if self.adapt is None else self.adapt
 
     def resolve_paths(self) -> Self:
-        """So that the stored settings mean the same from another directory."""
+        """Returns a copy whose `image_directory` is valid from any working directory."""
         directory = self.image_directory
         if directory and not is_url(directory):
             directory = os.path.abspath(directory)

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from coteach.errors import CoteachError, build_unknown_name_error, format_parameter
+from coteach.errors import UsageError, build_unknown_name_error, format_parameter
 
 MAX_NUMBER = 10**15
 LIST_SETTINGS = {"class_order", "class_weight"}  # stored as one line of CSV
@@ -72,7 +72,7 @@ def validate_setting(setting: Field[Any], value: Any) -> Any:
     except msgspec.ValidationError as error:
         expected = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
         bounds = f" of at least {ge:g}" if le == MAX_NUMBER else f" from {ge:g} to {le:.10g}"
-        raise CoteachError(
+        raise UsageError(
             f"{format_parameter(setting.name)} must be {expected.get(kind, 'a list of integers')}"
             f"{bounds if kind in (int, float) else ''}, not {value!r}"
         ) from error
@@ -97,7 +97,7 @@ def parse_noise(spec: str) -> tuple[str, float]:
     is_rate = rate.replace(".", "", 1).isdecimal() and float(rate) <= 1
     if kind in {"symmetric", "asymmetric"} and is_rate:
         return kind, float(rate)
-    raise CoteachError(
+    raise UsageError(
         f"{format_parameter('noise')} must be like symmetric:0.4 or asymmetric:0.3, not {spec!r}"
     )
 
@@ -105,11 +105,11 @@ def parse_noise(spec: str) -> tuple[str, float]:
 def check_group_pattern(pattern: str, column: str | None) -> None:
     parameter = format_parameter("group_pattern")
     if column:
-        raise CoteachError(f"pass {parameter} or {format_parameter('group_column')}, not both")
+        raise UsageError(f"pass {parameter} or {format_parameter('group_column')}, not both")
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
-        raise CoteachError(f"{parameter} is not a regular expression: {error}") from error
+        raise UsageError(f"{parameter} is not a regular expression: {error}") from error
 
 
 def parse_list(text: str) -> list[str]:

@@ -20,8 +20,12 @@ def unescape_formula(cell: str) -> str:
 
 
 def format_csv(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    return "".join(format_csv_lines(itertools.chain([header], rows)))
+
+
+def format_csv_lines(rows: Iterable[Iterable[str]]) -> list[str]:
     lines: list[str] = []
     # The writer quotes a carriage return only if it is in the line terminator.
     writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
-    writer.writerows(map(escape_formula, row) for row in itertools.chain([header], rows))
-    return "".join(f"{line[:-2]}\n" for line in lines)
+    writer.writerows(map(escape_formula, row) for row in rows)
+    return [f"{line[:-2]}\n" for line in lines]

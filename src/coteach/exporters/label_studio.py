@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from coteach.data.corrections import TASK_NAME_KEY
 from coteach.data.images import ValueRanges, make_thumbnail
+from coteach.decisions.table import TASK_NAME_KEY
 from coteach.errors import CoteachError, UnreadableImageError, format_parameter
 from coteach.files import write_file
 from coteach.parallel import map_ordered
@@ -52,9 +52,13 @@ def write_tasks(
         data = {"image": url, TASK_NAME_KEY: name, "given_label": findings.classes[label]}
         return {"data": data, "predictions": [prediction] * (suggested >= 0)}
 
-    tasks = list(
-        filter(None, map_ordered(build_task, np.flatnonzero(findings["suspect"]).tolist()))
-    )
+    rows = np.flatnonzero(findings["suspect"]).tolist()
+    tasks = list(filter(None, map_ordered(build_task, rows)))
+    if rows and not tasks:
+        raise CoteachError(
+            f"none of the {len(rows):,} suspects' images can be read, such as "
+            f"{findings.get_source(rows[0]).path}; restore the data there, or audit it again"
+        )
     write_file(out.with_suffix(".xml"), _format_configuration(findings))
     write_file(out, json.dumps(tasks))
     return len(tasks)

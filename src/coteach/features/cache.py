@@ -34,7 +34,8 @@ class FeatureShards:
     def add_shard(self, keys: Sequence[bytes], features: np.ndarray) -> None:
         shard = np.empty(len(keys), self.dtype)
         shard["key"], shard["features"] = keys, features
-        cache.store_content(self.directories[-1], ".shard", shard.tobytes())
+        with cache.tolerate_write_errors():
+            cache.store_content(self.directories[-1], ".shard", shard.tobytes())
 
     def find_features(self, requested: set[bytes]) -> Iterator[tuple[list[bytes], np.ndarray]]:
         for path in sorted(p for directory in self.directories for p in directory.glob("*.shard")):

@@ -32,7 +32,7 @@ class GraphRequest(NamedTuple):
 
     @property
     def absolute_name(self) -> str:
-        """It means the same from another directory."""
+        """`name`, as an absolute path if it is a local file."""
         return os.path.abspath(self.name) if os.path.isfile(self.name) else self.name
 
     def get_key(self) -> list[object]:
@@ -78,7 +78,7 @@ class GraphRequest(NamedTuple):
         return metadata | {"precision": "float32"}, model.SerializeToString()
 
     def _trace(self) -> tuple[dict[str, str], "onnx.ModelProto", np.ndarray, np.ndarray]:
-        """Also returns probe images and their first readout; selection judges the others."""
+        """Returns the metadata, the float32 graph, the probe images and their first readout."""
         import torch
 
         from coteach.models import graphs

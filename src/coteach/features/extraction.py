@@ -1,6 +1,7 @@
 """Features for a list of images: from the cache where it has them, else computed and added."""
 
 import functools
+import shutil
 import tempfile
 import time
 from collections import defaultdict
@@ -111,10 +112,13 @@ def _compute_shards(
 
 def allocate_features(row_count: int, width: int) -> np.ndarray:
     """A large matrix is mapped from an unnamed file, so the system can page it out."""
-    if row_count * width <= MAX_STORED_CELLS:
-        return np.zeros((row_count, width), np.float16)
-    with tempfile.TemporaryFile(dir=cache.get_cache_root()) as file:
-        return np.asarray(np.memmap(file, np.float16, "w+", shape=(row_count, width)))
+    if row_count * width > MAX_STORED_CELLS:
+        root = cache.get_cache_root()
+        # A write to a mapped file on a full disk would kill the process.
+        if shutil.disk_usage(root).free > 4 * row_count * width:  # room for its shards too
+            with tempfile.TemporaryFile(dir=root) as file:
+                return np.asarray(np.memmap(file, np.float16, "w+", shape=(row_count, width)))
+    return np.zeros((row_count, width), np.float16)
 
 
 def _group_rows_by_digest(

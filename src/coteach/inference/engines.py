@@ -77,7 +77,7 @@ def append_output(graph: bytes, name: str) -> bytes:
 def run_inference(
     engine: Engine, preprocessing: Preprocessing, sources: Sequence[Source | bytes], title: str
 ) -> Iterator[Outcome]:
-    """For each source in order, the engine's output or why there is none. Images stream."""
+    """Yields the engine's output, or the decoding error, for each source in order."""
     with progress.show_bar(title, len(sources)) as advance:
         for batch in engine.iterate_batches(preprocessing, sources):
             advance(len(batch))

@@ -7,6 +7,7 @@ import torch
 
 from coteach.config.runtime import Runtime
 from coteach.distributed import get_local_rank
+from coteach.errors import CoteachError, format_parameter
 
 
 def get_torch_device(runtime: Runtime) -> torch.device:
@@ -42,6 +43,19 @@ def preserve_random_state() -> AbstractContextManager[object]:
     """Restores the generators of the CPU and the current GPU, which `torch.manual_seed` sets."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     return torch.random.fork_rng(devices)
+
+
+@contextmanager
+def translate_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # MPS has no error class of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
+        raise CoteachError(
+            f"the GPU is out of memory; lower {format_parameter('batch_size')} if you fine-tune, "
+            f"or {format_parameter('image_size')}, or pass {format_parameter('device', 'cpu')}"
+        ) from error
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -19,18 +20,20 @@ from coteach.models.cascade import CascadeBackbone
 from coteach.models.network import Ensemble, Network, Scaler
 
 
+class BackboneSpec(NamedTuple):
+    architecture: str
+    image_size: int
+    readouts: Sequence[str]
+    cascade: Cascade | None = None
+    adapter_weights: Mapping[str, np.ndarray] | None = None
+
+
 def restore_model(
-    spec: ModelSpec,
-    architecture: str,
-    image_size: int,
-    readouts: Sequence[str],
-    k_star: int,
-    weights_path: Path,
-    cascade: Cascade | None = None,
-    adapter_weights: Mapping[str, np.ndarray] | None = None,
+    spec: ModelSpec, backbone_spec: BackboneSpec, k_star: int, weights_path: Path
 ) -> nn.Module:
     """Return the model in evaluation mode. A frozen model stores only its heads, so its backbone
     is loaded by name."""
+    architecture, image_size, readouts, cascade, adapter_weights = backbone_spec
     indices = range(spec.network_count)
     with torch.random.fork_rng([]):
         if spec.mode == "finetune":

@@ -18,7 +18,7 @@ from coteach.inference.engines import Outcome
 from coteach.loaders.decoding import prefetch_items
 from coteach.loaders.loader import ImageLoader
 from coteach.loaders.transforms import crop_centres
-from coteach.models.hardware import autocast
+from coteach.models.hardware import autocast, translate_memory_errors
 from coteach.models.trunk import Backbone
 from coteach.parallel import map_ordered
 
@@ -45,6 +45,7 @@ def _find_backbones(module: nn.Module) -> list[Backbone]:
 
 
 class TorchEngine:
+    @translate_memory_errors()
     def __init__(self, module: nn.Module, device: torch.device, precision: str) -> None:
         self.module, self.device, self.precision = module.to(device).eval(), device, precision
         # Autocast converts around every layer norm. Batch norm's statistics need float32.
@@ -57,6 +58,7 @@ class TorchEngine:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return self.compute_outputs(torch.from_numpy(pixels).to(self.device)).cpu().numpy()
 
+    @translate_memory_errors()
     def compute_outputs(self, pixels: Tensor) -> Tensor:
         with torch.inference_mode(), autocast(self.device, self.precision):
             outputs: Tensor = self.module(pixels)

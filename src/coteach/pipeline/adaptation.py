@@ -74,7 +74,7 @@ class AdapterBuilder:
         return chosen[0] if chosen else None
 
     def _fit_adapter(self, sample: Rows, labels: np.ndarray, is_trial: bool) -> Adapter | None:
-        """None if it cannot be trained, or if `is_trial` and it brings no clear gain."""
+        """Returns None if it cannot be trained, or if a trial shows no significant gain."""
         backbone = self.backbone
         sample, labels, extracted = extract_readable(sample, labels, backbone, keep_tokens=True)
         self.computed_count += extracted.computed

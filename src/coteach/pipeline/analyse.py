@@ -14,12 +14,13 @@ from coteach.config.settings import Settings
 from coteach.data.dataset import Dataset
 from coteach.errors import CoteachError, format_names
 from coteach.pipeline.audit import audit_labels
+from coteach.pipeline.conflicts import reconcile_conflicts
 from coteach.pipeline.diagnose import Diagnosis, diagnose_data
 from coteach.pipeline.duplicates import Duplicates, find_duplicates
 from coteach.pipeline.embed import Embedding, FeatureSet, embed_images, embed_with_extractor
 from coteach.pipeline.given_arrays import GivenArray
 from coteach.pipeline.prepare import PreparedData
-from coteach.pipeline.reference import ReferenceRun
+from coteach.pipeline.reference import KnownImages, ReferenceRun
 from coteach.pipeline.scoring import SplitScores, score_splits
 from coteach.storage.record import FeatureSource
 
@@ -69,14 +70,22 @@ class Analysis:
         duplicates = find_duplicates(self.dataset, self.features)
         if not self.reference:
             return duplicates
-        known_images = self.reference.find_known_images(self.dataset, self._scores)
-        return duplicates.add_known_images(known_images)
+        names, posteriors = self._known_images
+        return duplicates.add_known_images(names, list(posteriors))
 
     def diagnose(self) -> Diagnosis:
         reference_path = str(self.reference.directory) if self.reference else None
-        return diagnose_data(
-            self.dataset, self.auditor, self._scores, self.duplicates, self.source, reference_path
+        dataset, duplicates = self.dataset, self.duplicates
+        scores = reconcile_conflicts(
+            dataset, self._scores, duplicates, self._known_images.posteriors
         )
+        return diagnose_data(dataset, self.auditor, scores, duplicates, self.source, reference_path)
+
+    @functools.cached_property
+    def _known_images(self) -> KnownImages:
+        if not self.reference:
+            return KnownImages({}, {})
+        return self.reference.find_known_images(self.dataset, self._scores)
 
     @functools.cached_property
     def _scores(self) -> dict[str, SplitScores]:

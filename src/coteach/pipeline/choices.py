@@ -24,5 +24,7 @@ def get_or_make_choice[Value](
     for root in cache.list_cache_roots():
         with contextlib.suppress(CoteachError):
             return read_archive(root / name, kind)
-    write_archive(cache.get_cache_root() / name, choice := choose())
+    choice = choose()
+    with cache.tolerate_write_errors():
+        write_archive(cache.get_cache_root() / name, choice)
     return choice

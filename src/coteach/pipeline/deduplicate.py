@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from coteach.data.corrections import open_corrections
-from coteach.data.decisions import ImageIndex
 from coteach.data.safe_csv import unescape_formula
 from coteach.data.writers.changes import Change, Changes
+from coteach.decisions.images import ImageIndex
+from coteach.decisions.table import open_corrections
 from coteach.storage import schema
 from coteach.storage.findings import Findings
 from coteach.storage.record import Record
@@ -17,7 +17,7 @@ _SPLIT_ORDER = {"test": 0, "val": 1, "train": 2}  # Keeping a test set whole kee
 
 
 class _Member(NamedTuple):
-    """The least is kept."""
+    """The member that sorts first is kept."""
 
     split_rank: int
     is_unreviewed: bool
@@ -71,10 +71,10 @@ class CopySets:
                 unpaired.append(name)
             if set_id:
                 is_unreviewed = not change or change.source != "reviewed"
-                doubt = (
+                score = (
                     value if (value := p_wrong.get(name, 2)) <= 1 else 2
                 )  # Unlabelled rows come last.
-                sets[set_id].append(_Member(_SPLIT_ORDER[split], is_unreviewed, doubt, name))
+                sets[set_id].append(_Member(_SPLIT_ORDER[split], is_unreviewed, score, name))
         return cls([sorted(members) for members in sets.values()], unpaired)
 
     def drop_copies(self, duplicates: bool, leaks: bool) -> dict[str, Change]:

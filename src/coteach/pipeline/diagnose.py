@@ -1,4 +1,4 @@
-"""The audit, outliers, duplicates and votes, joined into one row for each image that was judged."""
+"""The audit, outliers, duplicates and votes, joined into one row for each scored image."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from msgspec import structs
 
 from coteach.auditing.auditor import LabelAuditor
 from coteach.auditing.spot_check import compute_wilson_interval
-from coteach.data.dataset import Dataset, Samples
+from coteach.data.dataset import Dataset, Samples, Skipped
 from coteach.pipeline.duplicates import Duplicates, format_duplicates_csv
 from coteach.pipeline.evaluate import summarise_accuracy
 from coteach.pipeline.scoring import SplitScores
@@ -25,6 +25,7 @@ class Diagnosis:
     findings: Findings
     summary: AuditSummary
     duplicates_csv: str
+    unjudged: list[Skipped]  # the readable images that `findings` lacks
 
 
 def diagnose_data(
@@ -48,9 +49,7 @@ def diagnose_data(
     def count_rows(flags: np.ndarray) -> int:
         return int((flags & is_counted).sum())
 
-    held_out_leaks = duplicates.is_leak.copy()
-    held_out_leaks[: len(dataset.train)] = False
-    held_out_leaks[list(duplicates.known_images)] = True
+    leak_count = duplicates.count_leaks(dataset)
     summary = AuditSummary(
         noise_rate=auditor.noise_rate_,
         suspects=count_rows(columns["suspect"]),
@@ -59,7 +58,7 @@ def diagnose_data(
         unlabelled=count_rows(columns["label"] < 0),
         reviewed=int(columns["reviewed"].sum()),
         conflicting_duplicates=count_rows(columns["conflict"]),
-        leaks=0 if reference_run else count_rows(columns["leak"]),
+        leaks=leak_count,
         is_instance_dependent=auditor.is_instance_dependent_
         and bool(auditor.suspect_.any())
         and not reference_run,
@@ -67,7 +66,7 @@ def diagnose_data(
         informed=auditor.informed_,
         splits={split: scores.summary for split, scores in by_split.items() if scores.summary},
         unfamiliar=count_rows(columns["unfamiliar"]),
-        leaked_images=int(held_out_leaks.sum()),
+        leaked_images=leak_count,
         reference_run=reference_run,
         features=source,
     )
@@ -84,8 +83,26 @@ def diagnose_data(
         )
     findings = Findings.from_columns(columns, sources, dataset.classes)
     counts = {name: len(rows) for name, rows in findings.group_by_finding().items()}
-    summary = structs.replace(summary, finding_counts=counts)
-    return Diagnosis(findings, summary, format_duplicates_csv(dataset, duplicates))
+    summary = structs.replace(summary, finding_counts=counts | {"leaks": summary.leaked_images})
+    return Diagnosis(
+        findings,
+        summary,
+        format_duplicates_csv(dataset, duplicates),
+        _list_unjudged(dataset, by_split),
+    )
+
+
+def _list_unjudged(dataset: Dataset, by_split: dict[str, SplitScores]) -> list[Skipped]:
+    unjudged, names = [], [*dataset.classes, *dataset.unseen]
+    for split, samples in dataset.splits.items():
+        judged = by_split[split].rows if split in by_split else np.empty(0, int)
+        for row in np.setdiff1d(np.arange(len(samples)), judged):
+            label = samples.labels[row]
+            cause = (
+                f"no training image has the class {names[label]!r}" if label >= 0 else "unlabelled"
+            )
+            unjudged.append(Skipped(samples.names[row], f"not judged: {cause}"))
+    return unjudged
 
 
 def _describe_fit(summary: AuditSummary, auditor: LabelAuditor, dataset: Dataset) -> AuditSummary:

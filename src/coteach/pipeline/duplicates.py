@@ -1,4 +1,4 @@
-"""Near-duplicates across all splits, and the held-out images that training has in effect seen."""
+"""Near-duplicates across all splits, and leaks from training into the held-out splits."""
 
 from typing import NamedTuple
 
@@ -22,10 +22,18 @@ class Duplicates(NamedTuple):
     def get_leak_mask(self, dataset: Dataset, split: str) -> np.ndarray:
         return dataset.divide_by_split(self.is_leak)[split]
 
-    def add_known_images(self, known_images: dict[int, str]) -> "Duplicates":
-        is_leak = self.is_leak.copy()
-        is_leak[list(known_images)] = True
-        return self._replace(is_leak=is_leak, known_images=known_images)
+    def count_leaks(self, dataset: Dataset) -> int:
+        """Counts the val and test images that are leaks, and a batch's known images."""
+        is_leaked = self.is_leak.copy()
+        is_leaked[: len(dataset.train)] = False
+        is_leaked[list(self.known_images)] = True
+        return int(is_leaked.sum())
+
+    def add_known_images(self, known_images: dict[int, str], conflicts: list[int]) -> "Duplicates":
+        """`conflicts` are the rows whose known image is a copy with another label."""
+        is_leak, is_conflict = self.is_leak.copy(), self.is_conflict.copy()
+        is_leak[list(known_images)], is_conflict[conflicts] = True, True
+        return self._replace(is_leak=is_leak, is_conflict=is_conflict, known_images=known_images)
 
 
 def find_duplicates(dataset: Dataset, embedding: FeatureSet | None) -> Duplicates:

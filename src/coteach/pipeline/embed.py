@@ -56,7 +56,7 @@ class Embedding(FeatureSet):
 def embed_images(
     prepared: PreparedData, settings: Settings, runtime: Runtime
 ) -> tuple[PreparedData, Embedding]:
-    """Also returns the data without the images that failed to decode."""
+    """Returns the data without the images that failed to decode, and its features."""
     listing = prepared.dataset.listing
     candidates = resolve_candidates(listing, settings)
     load_backbone = functools.partial(

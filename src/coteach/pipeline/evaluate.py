@@ -35,22 +35,44 @@ class Mistake(TypedDict):
 
 
 class Evaluation(TypedDict):
+    """The result of `Run.evaluate`, as a dict that JSON can hold.
+
+    Attributes:
+        accuracy: On all `count` labelled and readable images, leaks included.
+        balanced_accuracy: The mean of the classes' recalls.
+        count: How many images were scored.
+        per_class: The count, recall and precision of each class that has images.
+        unseen_classes: Those that the run never trained on, whose images are all errors.
+        unlabelled: How many images had no label.
+        skipped: How many images could not be used.
+        leaks: How many of `count` were trained on, or share a copy or a group with one that was.
+        accuracy_without_leaks: None if every image is a leak.
+        interval: The 95% interval of `accuracy_without_leaks`, or else of `accuracy`.
+        reviewed: How many of `count` have a reviewed label.
+        accuracy_on_given_labels: On the labels before any review.
+        confusion: Counts by label and then by prediction, without the zeros.
+        mean_absolute_error: In grades; None unless the classes are ordered.
+        weighted_kappa: Cohen's, with quadratic weights; None unless the classes are ordered.
+        mistakes: The misclassified images, the most confident first.
+        difference: From the run given as `against`; None without one.
+    """
+
     accuracy: float
     balanced_accuracy: float
     count: int
     per_class: dict[str, ClassScore]
-    unseen_classes: list[str]  # never trained on, so every one of their images is an error
+    unseen_classes: list[str]
     unlabelled: int
     skipped: int
-    leaks: int  # of `count`: trained on, or a copy or a group member of an image that was
-    accuracy_without_leaks: float | None  # None if every image is one
-    interval: tuple[float, float]  # 95%: of `accuracy_without_leaks` if there is one
-    reviewed: int  # of `count`
-    accuracy_on_given_labels: float  # before any review
-    confusion: dict[str, dict[str, int]]  # label: prediction: count, without the zeros
-    mean_absolute_error: float | None  # in grades; None unless the classes are ordered
-    weighted_kappa: float | None  # quadratic; likewise
-    mistakes: list[Mistake]  # the most confident first
+    leaks: int
+    accuracy_without_leaks: float | None
+    interval: tuple[float, float]
+    reviewed: int
+    accuracy_on_given_labels: float
+    confusion: dict[str, dict[str, int]]
+    mean_absolute_error: float | None
+    weighted_kappa: float | None
+    mistakes: list[Mistake]
     difference: Difference | None
 
 
@@ -97,7 +119,7 @@ def score_predictions(
 def summarise_accuracy(
     labels: np.ndarray, predicted: np.ndarray, names: Sequence[str]
 ) -> AccuracySummary | None:
-    """Over the rows where neither array is −1; None if there is no such row."""
+    """Scores the rows where neither array is −1. Returns None if there is no such row."""
     if not (is_scored := (labels >= 0) & (predicted >= 0)).any():
         return None
     expected, actual = labels[is_scored], predicted[is_scored]

@@ -19,7 +19,7 @@ from coteach.data.sources import Source, unpack_embedded
 from coteach.errors import UnreadableImageError
 from coteach.inference.engines import run_inference
 from coteach.methods import get_method
-from coteach.models.hardware import choose_inference_precision
+from coteach.models.hardware import choose_inference_precision, translate_memory_errors
 from coteach.models.torch_engine import TorchEngine
 from coteach.parallel import import_in_background
 from coteach.pipeline.analyse import Analysis
@@ -81,6 +81,7 @@ def create_store(directory: Path, analysis: Analysis, settings: Settings) -> Sto
     return Store(directory, run_identity, stage1)
 
 
+@translate_memory_errors()
 def fit_model(
     analysis: Analysis, settings: Settings, runtime: Runtime, store: Store
 ) -> TrainedModel:
@@ -138,6 +139,7 @@ def _fit_heads(
     )
 
 
+@translate_memory_errors()  # on the other ranks too
 def _fit_whole_networks(
     images: _Images, labels: Labels, settings: Settings, runtime: Runtime, store: Store
 ) -> TrainedModel:

@@ -11,10 +11,11 @@ import numpy as np
 from coteach.auditing import inputs
 from coteach.cache import compute_digest
 from coteach.data.columns import ID_NAMES, IMAGE_NAMES
-from coteach.data.corrections import match_names
 from coteach.data.dataset import DROPPED, Dataset
 from coteach.data.labels import ClassMatcher
 from coteach.data.listing import Listing
+from coteach.decisions.images import compute_row_digests
+from coteach.decisions.table import match_names
 from coteach.errors import CoteachError, format_names, format_parameter, summarise_error
 from coteach.files import expand_path
 
@@ -25,16 +26,15 @@ class GivenArray(NamedTuple):
     images: list[str] | None  # each row's name, where the source has them
     columns: list[str]
 
-    def identify_rows(self, listing: Listing) -> Listing:
+    def identify_rows(self, listing: Listing, project: Path) -> Listing:
         """Digests for rows without images: of their table and name, or else of their values."""
         rows = listing.rows
-        keys = [os.fsencode(source.path) for source in rows.sources]
-        if "image" not in listing.columns:
-            keys = [
-                row.tobytes() + b"%d" % n
-                for n, row in enumerate(self._select_rows(listing, rows.names))
-            ]
-        return replace(listing, rows=replace(rows, digests=list(map(compute_digest, keys))))
+        if "image" in listing.columns:
+            digests = compute_row_digests(str(listing.path), rows.names, project)
+        else:
+            values = enumerate(self._select_rows(listing, rows.names))
+            digests = [compute_digest(row.tobytes() + b"%d" % n) for n, row in values]
+        return replace(listing, rows=replace(rows, digests=digests))
 
     def align_rows(self, listing: Listing, dataset: Dataset) -> np.ndarray:
         """A row for each image of `dataset`."""
@@ -112,7 +112,7 @@ def read_array(source: Any, name: str) -> GivenArray:
 
 
 def _read_parquet(path: Path) -> tuple[np.ndarray, list[str] | None, list[str]]:
-    """One column of lists, or else every column of floats; and any column of image names."""
+    """Reads one column of lists, or else every column of floats, and any image names."""
     import pyarrow as pa
     import pyarrow.compute as pc
     import pyarrow.parquet as pq

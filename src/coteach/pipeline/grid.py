@@ -65,7 +65,7 @@ class GridRunner:
     def _get_analysis(self, settings: Settings, runtime: Runtime) -> Analysis:
         if (key := settings.get_values(*_FEATURE_STAGES)) != self._feature_key:
             prepared = prepare_data(self._read_listing(settings, runtime), settings)
-            if count := len(prepared.decisions.get_decisions()):
+            if count := len(prepared.decisions.resolution.latest):
                 progress.logger.info(f"Review decisions applied: {count:,}.")
             self._feature_key, self._analyses = key, {(False, None): Analysis(prepared, 0)}
         analyses, has_features = self._analyses, needs_features(settings)

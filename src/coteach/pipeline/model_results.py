@@ -1,6 +1,7 @@
 """A trained model's scores and structure, as part of the run's results."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -14,10 +15,10 @@ from coteach.storage.record import InputShape, Leaks, Metrics, Record
 
 
 def collect_model_results(
-    analysis: Analysis, settings: Settings, trained: TrainedModel
+    directory: Path, analysis: Analysis, settings: Settings, trained: TrainedModel
 ) -> RunResults:
     results, architecture = (
-        collect_results(analysis, settings, trained.unreadable),
+        collect_results(directory, analysis, settings, trained.unreadable),
         trained.backbone,
     )
     if settings.finetune:

@@ -22,7 +22,8 @@ from coteach.inference.engines import (
     run_inference,
 )
 from coteach.storage import schema
-from coteach.storage.record import Record, check_unchanged
+from coteach.storage.reading import check_unchanged
+from coteach.storage.record import Record
 
 if TYPE_CHECKING:
     import torch
@@ -65,7 +66,7 @@ class Predictor:
         from coteach.auditing.archive import read_archive
         from coteach.auditing.cascade import Cascade
         from coteach.features.adapter import Adapter
-        from coteach.models.restore import restore_model
+        from coteach.models.restore import BackboneSpec, restore_model
 
         record, size = self.record, self.preprocessing.size
         check_unchanged(self.directory, record)
@@ -74,16 +75,10 @@ class Predictor:
         adapter_weights = None
         if record.is_adapted:
             adapter_weights = read_archive(self.directory / schema.ADAPTER, Adapter).weights
-        return restore_model(
-            self.spec,
-            record.architecture,
-            size,
-            record.readouts,
-            record.k_star,
-            weights_path,
-            cascade,
-            adapter_weights,
+        backbone = BackboneSpec(
+            record.architecture, size, record.readouts, cascade, adapter_weights
         )
+        return restore_model(self.spec, backbone, record.k_star, weights_path)
 
     def verify_graph(self) -> Path:
         """The path of `model.onnx`, once its files match their recorded digests."""

@@ -18,33 +18,39 @@ from coteach.data.dataset import (
     check_trainable,
     sort_rows,
 )
-from coteach.data.decisions import ImageIndex, Resolution
 from coteach.data.digests import add_digests
 from coteach.data.images import ValueRanges
 from coteach.data.listing import Listing
 from coteach.data.noise import inject_noise
 from coteach.data.sources import Source
+from coteach.decisions.resolution import apply_resolution
 from coteach.errors import CoteachError, format_parameter
 from coteach.pipeline.audit import check_auditable
-from coteach.pipeline.decisions import Corrections, apply_history, import_corrections
+from coteach.pipeline.corrections import Corrections
+from coteach.pipeline.decide import AppliedDecisions, resolve_decisions
 from coteach.pipeline.value_ranges import choose_value_ranges
-from coteach.storage import schema
-from coteach.storage.decisions import import_run_edits
-from coteach.storage.directory import get_default_directory
-from coteach.storage.history import History
 from coteach.storage.record import Record
 
 
 @dataclass(frozen=True)
 class PreparedData:
     dataset: Dataset
-    listing: Listing  # with digests and decisions, in the order in which it was read
+    listing: Listing  # with digests, before decisions, in the order in which it was read
     unreadable: dict[Source, str]
     value_ranges: ValueRanges
-    decisions: Resolution
-    unmatched_corrections: list[str]
+    decisions: AppliedDecisions
     clean_labels: np.ndarray | None = None  # before injected noise, if validation is to use them
     reference_classes: Sequence[str] = ()  # of the run that judges this data, if one does
+
+    def get_decided_listing(self) -> Listing:
+        """`listing` with the decisions applied."""
+        return apply_resolution(self.listing, self.decisions.resolution, self.decisions.images)
+
+    def remove_decisions(self, settings: Settings) -> Self:
+        listing, classes = sort_rows(self.listing), self.reference_classes
+        return replace(
+            self, dataset=_build_valid_dataset(listing, self.unreadable, settings, classes)
+        )
 
     def drop_unreadable(self, unreadable: dict[Source, str], settings: Settings) -> Self:
         unreadable = self.unreadable | unreadable
@@ -74,30 +80,20 @@ def prepare_data(
     reference: Record | None = None,
 ) -> PreparedData:
     listing, digests = distributed.call_on_all_ranks(add_digests, listing, distributed.map_on_ranks)
-    history, sources = History.open(settings.history), [] if corrections is None else [corrections]
-    if settings.history:
-        parents = [path.parent for path in (get_default_directory(listing.path), out) if path]
-        import_run_edits(history, ImageIndex.from_listing(listing), parents, listing)
-        sources = [*(out.glob(schema.CORRECTIONS) if out else ()), *sources]
-    unmatched = {
-        name
-        for source in sources
-        for name in import_corrections(source, listing, history, settings.encoding)
-    }
-    listing, decisions = apply_history(listing, history)
+    decisions = resolve_decisions(listing, settings, corrections, out)
+    decided = apply_resolution(listing, decisions.resolution, decisions.images)
     classes = reference.classes if reference else ()
-    dataset = _build_valid_dataset(sort_rows(listing), digests.unreadable, settings, classes)
+    dataset = _build_valid_dataset(sort_rows(decided), digests.unreadable, settings, classes)
     if reference:
         value_ranges = reference.preprocessing.to_preprocessing().value_ranges
     else:
-        value_ranges = choose_value_ranges(dataset.train.rows, digests.deep_kinds, history)
+        value_ranges = choose_value_ranges(dataset.train.rows, digests.deep_kinds)
     return PreparedData(
         dataset,
         listing,
         digests.unreadable,
         value_ranges,
         decisions,
-        sorted(unmatched),
         None,
         classes,
     )
@@ -122,7 +118,7 @@ def _build_valid_dataset(
             f"{class_count}; if that is intended, pass "
             f"{format_parameter('expect_classes', class_count)}"
         )
-    parse_class_weights(settings.class_weight, dataset)  # A mistake must not wait for training.
+    parse_class_weights(settings.class_weight, dataset)  # Fails early on an invalid value.
     if settings.audit:
         check_auditable(dataset)
     return dataset

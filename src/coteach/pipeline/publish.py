@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from coteach.data.safe_csv import format_csv
-from coteach.files import hash_file, write_atomically, write_file
+from coteach.decisions.corrections_file import CorrectionsFile
+from coteach.files import write_atomically, write_file
+from coteach.pipeline.decide import AppliedDecisions
 from coteach.pipeline.results import RunResults
 from coteach.report.page import render_report
 from coteach.storage import schema
-from coteach.storage.decisions import hand_over_decisions
 from coteach.storage.directory import publish_results
-from coteach.storage.history import History
+from coteach.storage.project import open_corrections_file, open_run_log, try_read_record
 from coteach.storage.record import AnnotatorRecord
 
 
@@ -38,11 +39,29 @@ def publish_run(
         report = render_report(directory, record, findings, epochs, results.skipped)
         write_file(staging / schema.REPORT, report)
     write_file(staging / schema.RECORD, record.format_json())
-    history = History.open(record.settings["history"])
-    if not history.path:
-        history.add_decisions(analysis.prepared.decisions.get_decisions())
-    hand_over_decisions(directory, images.index, str(hash_file(staging / schema.RECORD)), history)
+    if (decisions := analysis.prepared.decisions).resolution.latest:
+        write_file(staging / schema.APPLIED_DECISIONS, decisions.format_log())
+    _write_corrections(directory, decisions)
     publish_results(directory)
+
+
+def _write_corrections(directory: Path, decisions: AppliedDecisions) -> None:
+    """Makes the file that of the run that is about to be published. Every row stays."""
+    file = CorrectionsFile(directory / schema.CORRECTIONS, decisions.images, decisions.log)
+    if not (file.path.exists() or decisions.resolution.latest):
+        return
+    with file.lock():
+        is_stale = False
+        if replaced := try_read_record(directory):  # The file's names are still that run's.
+            old = open_corrections_file(directory, replaced, open_run_log(directory, replaced))
+            old.import_edits()
+            # A run without history shows no decision of the project, where they are safe.
+            is_hidden = decisions.log.is_isolated and not old.log.is_isolated
+            file.rows = [row for row in old.rows if not (is_hidden and row.id in old.log.ids)]
+            is_stale = len(file.rows) < len(old.rows)
+        else:
+            file.import_edits()
+        file.write_view(decisions.resolution, is_forced=is_stale)
 
 
 def _format_annotators_csv(annotators: Sequence[AnnotatorRecord]) -> str:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,8 +22,21 @@ from coteach.models.weights import resolve_weights
 from coteach.pipeline.scoring import SplitScores
 from coteach.storage import schema
 from coteach.storage.findings import Findings
-from coteach.storage.images import RunImages
-from coteach.storage.record import Record, read_record
+from coteach.storage.migrations.images import read_run_images
+from coteach.storage.reading import read_record
+from coteach.storage.record import Record
+
+
+class KnownImages(NamedTuple):
+    """Both are by row of all the batch's splits.
+
+    Attributes:
+        names: An image of the run that is identical, a near-duplicate, or in the same group.
+        posteriors: The run's posterior, for a copy that it has under another label.
+    """
+
+    names: dict[int, str]
+    posteriors: dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -66,19 +79,16 @@ class ReferenceRun:
         cascade = read_archive(self.directory / schema.CASCADE, Cascade)
         return Extractor(backbone, cascade, load_backbone(cascade.backbone))
 
-    def find_known_images(
-        self, dataset: Dataset, by_split: dict[str, SplitScores]
-    ) -> dict[int, str]:
-        """By row of all the splits: an image of this run that is identical, a near-duplicate, or in
-        the same group."""
-        images = RunImages.read(self.directory, self.record)
-        by_key: dict[object, str] = dict(zip(images.groups, images.index.names, strict=True))
-        by_key |= dict(zip(images.index.digests, images.index.names, strict=True))
-        rows = itertools.chain.from_iterable(samples.rows for samples in dataset.splits.values())
-        known = {
-            position: name
-            for position, row in enumerate(rows)
-            if (name := by_key.get(row.digest) or (row.group and by_key.get(row.group)))
+    def find_known_images(self, dataset: Dataset, by_split: dict[str, SplitScores]) -> KnownImages:
+        images = read_run_images(self.directory, self.record)
+        by_group = dict(zip(images.groups, images.index.names, strict=True))
+        by_digest = dict(zip(images.index.digests, images.index.names, strict=True))
+        rows = list(itertools.chain.from_iterable(s.rows for s in dataset.splits.values()))
+        copies = {n: by_digest[row.digest] for n, row in enumerate(rows) if row.digest in by_digest}
+        names = {
+            n: by_group[row.group]
+            for n, row in enumerate(rows)
+            if row.group and row.group in by_group
         }
         positions, near = dataset.divide_by_split(np.arange(dataset.used)), dict[int, int]()
         for split, (judged, scores, *_) in by_split.items():
@@ -86,13 +96,20 @@ class ReferenceRun:
             near |= zip(
                 positions[split][judged[is_copy]].tolist(), scores.copy_of[is_copy], strict=True
             )
-        if not near:
-            return known
+        if not near and not copies:
+            return KnownImages(names, {})
         findings = Findings.read(self.directory, self.record.classes)
         fitted = findings.select_rows(findings.is_training, findings["position"])
-        return {
-            row: findings.get_cell("image", fitted[copied]) for row, copied in near.items()
-        } | known
+        copies = {n: findings.get_cell("image", fitted[row]) for n, row in near.items()} | copies
+        known_rows = {findings.get_cell("image", r): r for r in findings.find_rows(copies.values())}
+        labels = np.concatenate([samples.labels for samples in dataset.splits.values()])
+        posteriors = {
+            position: findings.get_posterior(row)
+            for position, name in copies.items()
+            if (row := known_rows.get(name)) is not None
+            and 0 <= labels[position] != findings["label"][row] >= 0
+        }
+        return KnownImages(names | copies, posteriors)
 
 
 def load_auditor(directory: Path) -> LabelAuditor:

@@ -4,6 +4,9 @@ import itertools
 import platform
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
+
+from msgspec import structs
 
 from coteach.config.readouts import OUTPUT
 from coteach.config.settings import QUALITIES, Settings
@@ -15,9 +18,11 @@ from coteach.pipeline.analyse import Analysis
 from coteach.pipeline.diagnose import Diagnosis
 from coteach.storage import schema
 from coteach.storage.images import RunImages
+from coteach.storage.locations import get_relative_path
 from coteach.storage.record import DataSummary, InputShape, Record
 from coteach.version import __version__
 
+FILE_NOT_FOUND = "file not found"
 _LIBRARIES = ["torch", "timm", "onnxruntime", "numpy", "pillow"]
 
 
@@ -31,7 +36,10 @@ class RunResults:
 
 
 def collect_results(
-    analysis: Analysis, settings: Settings, unreadable: dict[Source, str] | None = None
+    directory: Path,
+    analysis: Analysis,
+    settings: Settings,
+    unreadable: dict[Source, str] | None = None,
 ) -> RunResults:
     """`unreadable` holds the images that failed to decode only in training."""
     prepared, dataset = analysis.prepared, analysis.dataset
@@ -41,18 +49,32 @@ def collect_results(
     if unreadable:
         readable = build_dataset(dataset.listing, prepared.unreadable | unreadable)
         dataset = replace(dataset, splits=readable.splits, skipped=readable.skipped)
-    record = _build_record(analysis, dataset, settings, diagnosis)
+    record = _build_record(directory, analysis, dataset, settings, diagnosis)
     images = RunImages.from_listing(prepared.listing, seen)
     return RunResults(analysis, record, diagnosis, images, dataset.skipped)
 
 
+def collect_audit_results(directory: Path, analysis: Analysis, settings: Settings) -> RunResults:
+    """Without a model to use them, the images that the audit cannot judge count as skipped."""
+    results = collect_results(directory, analysis, settings)
+    unjudged = results.diagnosis.unjudged if results.diagnosis else []
+    skipped = [*results.skipped, *unjudged]
+    data = structs.replace(results.record.data, skipped=len(skipped), unjudged=len(unjudged))
+    return replace(results, record=structs.replace(results.record, data=data), skipped=skipped)
+
+
 def _build_record(
-    analysis: Analysis, dataset: Dataset, settings: Settings, diagnosis: Diagnosis | None
+    directory: Path,
+    analysis: Analysis,
+    dataset: Dataset,
+    settings: Settings,
+    diagnosis: Diagnosis | None,
 ) -> Record:
     """The record without a model. `dataset` also lacks the images that failed in training."""
     prepared, source = analysis.prepared, analysis.source
     size, edge = (source.size, source.short_edge) if source else (QUALITIES["default"][1], None)
     preprocessing = Preprocessing(size, edge, prepared.value_ranges)
+    failures = {*prepared.unreadable.values(), FILE_NOT_FOUND}  # Other rows are skipped on purpose.
     listing, defaults = dataset.listing, asdict(Settings())
     return Record(
         format_version=schema.FORMAT_VERSION,
@@ -69,15 +91,17 @@ def _build_record(
             columns=listing.columns,
             images={split: len(samples) for split, samples in dataset.splits.items()},
             skipped=len(dataset.skipped),
+            unreadable=sum(item.reason in failures for item in dataset.skipped),
             merged_spellings=dataset.merged,
             unseen_classes=dataset.unseen,
-            unmatched_corrections=prepared.unmatched_corrections,
+            unmatched_corrections=prepared.decisions.unmatched_corrections,
             has_digests=True,
             case_sensitive=listing.case_sensitive,
-            decisions=len(prepared.decisions.get_decisions()),
+            decisions=len(prepared.decisions.resolution.latest),
             has_images=listing.has_images,
             is_ordered=listing.is_ordered,
-            outdated_decisions=prepared.decisions.outdated,
+            outdated_decisions=sorted(d.image for d in prepared.decisions.resolution.outdated),
+            relative_path=get_relative_path(escape_file_name(str(listing.path)), directory),
         ),
         audit=diagnosis.summary if diagnosis else None,
         metrics=None,
@@ -88,4 +112,5 @@ def _build_record(
         readouts=source.readouts if source else (OUTPUT,),
         cascade=source.cascade if source else None,
         is_adapted=bool(source and source.is_adapted),
+        decisions=prepared.decisions.summarise(prepared.listing, directory),
     )

@@ -1,4 +1,4 @@
-"""The auditor's verdict on every split: from its fit for the rows that it saw, else as new rows."""
+"""Scores every split: the fitted rows from the auditor's fit, and the others as new rows."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Which backbone, image size and readouts suit the images, decided on a sample of the labels."""
+"""Chooses the backbone, the image size and the readouts on a sample of the given labels."""
 
 import contextlib
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
 """One scale for a data set's images of more than 8 bits, so that brightness is comparable."""
 
-from collections import Counter
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,28 +11,29 @@ from coteach.data.listing import Rows
 from coteach.data.sources import Source, read_bytes
 from coteach.errors import StorageError
 from coteach.parallel import map_ordered
-from coteach.storage.history import History
 
 SAMPLE_SIZE = 64
-TOLERANCE = 0.25  # of its width: how far an earlier run's range may be from this data's own
 
 
-def choose_value_ranges(
-    training_rows: Rows, kinds: Mapping[Source, Kind], history: History
-) -> ValueRanges:
-    """An earlier run's range is kept while it fits, and with it the cached features."""
+def choose_value_ranges(training_rows: Rows, kinds: Mapping[Source, Kind]) -> ValueRanges:
+    """The sample is the images with the smallest digests, so most of it stays as data is added."""
     ranges = []
     for kind in sorted(set(kinds.values())):
         sources = {row.digest: row.source for row in training_rows if kinds.get(row.source) == kind}
         if digests := sorted(sources)[:SAMPLE_SIZE]:
             samples = map_ordered(_sample_image, sorted(sources[digest] for digest in digests))
-            value_range = estimate_value_range(list(samples), kind)
-            for earlier, _ in Counter(history.find_value_ranges(sources)).most_common(1):
-                if np.allclose(earlier, value_range, 0, TOLERANCE * (earlier[1] - earlier[0])):
-                    value_range = earlier
-            history.save_value_range(digests, value_range)
-            ranges.append((kind, (float(value_range[0]), float(value_range[1]))))
+            low, high = estimate_value_range(list(samples), kind)
+            is_conventional = low == 0 and (kind != "float" or high in (1, 255))
+            ranges.append(
+                (kind, (0.0, float(high)) if is_conventional else _round_range(low, high))
+            )
     return tuple(ranges)
+
+
+def _round_range(low: float, high: float) -> tuple[float, float]:
+    """Widens it to a grid of 8 to 16 steps, so that a similar sample keeps the cached features."""
+    step = 2.0 ** (math.floor(math.log2(high - low)) - 3)
+    return math.floor(low / step) * step, math.ceil(high / step) * step
 
 
 def _sample_image(source: Source) -> np.ndarray:

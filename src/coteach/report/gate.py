@@ -1,7 +1,10 @@
 """Checks an audit against limits on noise and leaks, for use in CI."""
 
 from coteach.errors import CoteachError, format_names, format_parameter
-from coteach.storage.record import AuditSummary
+from coteach.storage import schema
+from coteach.storage.record import AuditSummary, Record
+
+MAX_UNREADABLE_SHARE = 0.05
 
 
 def _check_limits(max_noise_rate: float | None, max_leak_count: int | None) -> None:
@@ -16,30 +19,59 @@ def _check_limits(max_noise_rate: float | None, max_leak_count: int | None) -> N
 
 
 def list_violations(
-    audit: AuditSummary,
-    unseen_classes: list[str],
+    record: Record,
     max_noise_rate: float | None,
     max_leak_count: int | None,
 ) -> list[str]:
     """Return a message for each exceeded limit. `max_noise_rate` applies to each split, and an
     audit without a noise estimate violates it."""
+    audit, unseen_classes = record.audit, record.data.unseen_classes
+    assert audit is not None
     _check_limits(max_noise_rate, max_leak_count)
-    violations = []
+    violations, data = [], record.data
+    total = sum(data.images.values()) + data.unreadable
+    if (max_noise_rate, max_leak_count) != (
+        None,
+        None,
+    ) and data.unreadable > MAX_UNREADABLE_SHARE * total:
+        violations.append(
+            f"{data.unreadable:,} of {total:,} images could not be read, so they were not checked; "
+            f"see {schema.SKIPPED}."
+        )
     if max_noise_rate is not None:
-        rates = {"train": audit.noise_rate} if not audit.reference_run else {}
-        rates |= {split: summary.noise_rate for split, summary in audit.splits.items()}
-        violations += [
-            f"About {rate:.1%} of the {split} labels look wrong, "
-            f"over the limit of {max_noise_rate:.1%}."
-            for split, rate in rates.items()
-            if rate > max_noise_rate
-        ]
+        for split, (rate, decided_count) in _estimate_given_noise(record, audit).items():
+            if rate > max_noise_rate:
+                violations.append(
+                    f"About {rate:.1%} of the {split} labels look wrong, "
+                    f"over the limit of {max_noise_rate:.1%}."
+                    + f" {decided_count:,} of them already have a decision, which relabel writes "
+                    "into the data." * bool(decided_count)
+                )
         if audit.reference_run and unseen_classes:
             violations.append(f"These classes could not be judged: {format_names(unseen_classes)}.")
         if not audit.has_noise_estimate:
             violations.append("No label could be judged, so the noise rate is unknown.")
-    if max_leak_count is not None and audit.leaked_images > max_leak_count:
-        violations.append(
-            f"Leaked images: {audit.leaked_images:,}, over the limit of {max_leak_count:,}."
-        )
+    leak_count = max(
+        audit.leaked_images, record.decisions.given_leak_count if record.decisions else 0
+    )
+    if max_leak_count is not None and leak_count > max_leak_count:
+        violations.append(f"Leaked images: {leak_count:,}, over the limit of {max_leak_count:,}.")
     return violations
+
+
+def _estimate_given_noise(record: Record, audit: AuditSummary) -> dict[str, tuple[float, int]]:
+    """By split, the share of the data's own labels that are wrong, and how many of those a decision
+    has replaced or dropped. The audit saw the labels after the decisions."""
+    counts = {"train": record.data.images["train"] - audit.unlabelled}
+    counts |= {name: split.images - split.unlabelled for name, split in audit.splits.items()}
+    results, decisions = {}, record.decisions
+    for split, rate in audit.get_noise_rates().items():
+        dropped = decisions.dropped_counts.get(split, 0) if decisions else 0
+        decided = dropped + (decisions.corrected_counts.get(split, 0) if decisions else 0)
+        if decided:
+            rate = (rate * counts[split] + decided) / (counts[split] + dropped)
+        results[split] = (
+            max(rate, decisions.given_noise_rates.get(split, 0) if decisions else 0),
+            decided,
+        )
+    return results

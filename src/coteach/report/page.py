@@ -11,7 +11,7 @@ import numpy as np
 
 from coteach.auditing.spot_check import SpotCheck
 from coteach.data.dataset import Skipped
-from coteach.data.images import ValueRanges, make_thumbnail
+from coteach.data.images import make_thumbnail
 from coteach.errors import UnreadableImageError
 from coteach.files import write_file
 from coteach.parallel import map_ordered
@@ -62,7 +62,7 @@ def render_report(
             for a, b, n in findings.count_confusions()[:MAX_PAIRS]
         ],
         sentences=[*summary.format_headline(record), *summary.format_notes(record)],
-        galleries=_build_galleries(findings, record.preprocessing.to_preprocessing().value_ranges),
+        galleries=_build_galleries(findings, record),
         totals=summary.count_findings(audit) | {"suspects": audit.total_suspect_count},
         by_k=charts.build_line_chart({"": by_k}, ".0%", log_x=True, marker=record.k_star),
         loss=charts.build_line_chart(_extract_curves(history, "loss"), ".2f"),
@@ -86,9 +86,10 @@ def write_spot_check(directory: Path, check: SpotCheck | None, notice: str | Non
         write_file(path, updated)
 
 
-def _build_galleries(
-    findings: Findings, value_ranges: ValueRanges
-) -> dict[str, list[dict[str, Any]]]:
+def _build_galleries(findings: Findings, record: Record) -> dict[str, list[dict[str, Any]]]:
+    value_ranges = record.preprocessing.to_preprocessing().value_ranges
+    is_batch = bool(record.audit and record.audit.reference_run)
+
     def build_card(row: int) -> dict[str, Any]:
         try:
             thumbnail = base64.b64encode(
@@ -108,6 +109,9 @@ def _build_galleries(
         }
 
     gallery_rows = {name: rows[:MAX_EXAMPLES] for name, rows in findings.group_by_finding().items()}
+    # Its count is of the leaked images, without their copies in training.
+    is_leaked = findings["leak"] & (~findings.is_training | is_batch)
+    gallery_rows["leaks"] = np.flatnonzero(is_leaked)[:MAX_EXAMPLES]
     gallery_rows["suspects"] = np.flatnonzero(findings["suspect"] & ~findings["outlier"])[
         :MAX_SUSPECTS
     ]

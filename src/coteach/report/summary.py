@@ -9,6 +9,7 @@ from coteach.config.settings import ALTERNATIVE_BACKBONES
 from coteach.errors import format_names
 from coteach.shell import join_command
 from coteach.storage import schema
+from coteach.storage.locations import find_data_path
 from coteach.storage.record import AuditSummary, Metrics, Record
 
 # Below this accuracy on the labels estimated to be clean, the audit has many false positives.
@@ -253,13 +254,7 @@ def format_notes(record: Record) -> list[str]:
     if data.unseen_classes:
         treatment = "counted as errors" if record.model else "and so not judged"
         lines.append(f"Classes not in training, {treatment}: {format_names(data.unseen_classes)}.")
-    if data.decisions:
-        lines.insert(0, f"Carried {format_count(data.decisions, 'review decision')} into this run.")
-    if outdated := data.outdated_decisions:
-        lines.append(
-            f"Left out {format_count(len(outdated), 'decision')} that answered other labels or "
-            f"classes: {format_names(outdated, 3)}."
-        )
+    lines[:0] = _format_decisions(record)
     if unmatched := data.unmatched_corrections:
         lines.append(
             f"{format_count(len(unmatched), 'correction')} matched no image, or several: "
@@ -268,11 +263,35 @@ def format_notes(record: Record) -> list[str]:
     return lines
 
 
+def _format_decisions(record: Record) -> list[str]:
+    data, summary, lines = record.data, record.decisions, []
+    path = summary and shorten_path(Path(summary.path))
+    if data.decisions:
+        origin = f", from {path}" if path and record.settings["history"] else ""
+        lines.append(
+            f"Carried {format_count(data.decisions, 'review decision')} into this run{origin}."
+        )
+    outdated = data.outdated_decisions
+    examples = format_names(outdated, 3)
+    reasons = {f"that answered other labels or classes ({examples})": len(outdated)}
+    if summary:
+        changed = summary.changed_images
+        reasons[f"whose image has changed ({format_names(changed, 3)})"] = len(changed)
+        reasons["on other labels of these images"] = summary.other_task_count
+        reasons["on images that are not in this data"] = summary.absent_count
+    if total := sum(reasons.values()):
+        details = "; ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
+        origin = f" of {path}" if path and record.settings["history"] else ""
+        lines.append(f"Left out {format_count(total, 'decision')}{origin}: {details}.")
+    return lines
+
+
 def format_opening(record: Record) -> str:
     if record.model:
         opening = f"Trained on {format_count(record.data.images['train'], 'image')}"
     else:
-        opening = f"Audited {format_count(sum(record.data.images.values()), 'image')}"
+        count = sum(record.data.images.values()) - record.data.unjudged
+        opening = f"Audited {format_count(count, 'image')}"
     opening += f" in {len(record.classes):,} classes"
     if record.audit and record.audit.reference_run:
         opening += f", against {shorten_path(Path(record.audit.reference_run))}"
@@ -311,8 +330,12 @@ def format_spot_check(check: SpotCheck | None) -> list[str]:
 def format_review_summary(directory: Path, record: Record, check: SpotCheck | None) -> str:
     lines = ["", *format_spot_check(check)]
     if (corrections := directory / schema.CORRECTIONS).exists():
-        flags = [format_flag(name, value) for name, value in record.given_settings.items()]
-        command = format_command("train", record.data.path, *flags, "--corrections", corrections)
+        flags: list[object] = [
+            format_flag(name, value) for name, value in record.given_settings.items()
+        ]
+        if not record.settings.get("history", True):
+            flags += ["--corrections", corrections]
+        command = format_command("train", find_data_path(directory, record), *flags)
         if not record.model:
             command = f"{format_command('relabel', directory)} --out CLEANED"
         lines.append(f"Next: {command}")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from coteach.data.labels import ClassMatcher, parse_label_cell
+from coteach.decisions.editor import Choice
 from coteach.errors import CoteachError
-from coteach.review.decisions import Choice
 from coteach.review.session import Session
 
 FAULT_SAMPLE_SIZE = 8

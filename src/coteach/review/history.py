@@ -4,7 +4,7 @@ import functools
 import unicodedata
 from typing import Any
 
-from coteach.data.decisions import SPOT_CHECK, Decision
+from coteach.decisions.decision import SPOT_CHECK, Decision
 from coteach.review.session import Session
 
 

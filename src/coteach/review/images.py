@@ -8,24 +8,33 @@ from pathlib import Path
 
 from coteach.config import limits
 from coteach.data.digests import compute_digests
-from coteach.data.images import ValueRanges, decode_image, make_thumbnail
+from coteach.data.images import decode_image, make_thumbnail
 from coteach.data.sources import Source, filesystem, read_bytes
+from coteach.data.sources.store import Store
 from coteach.errors import CoteachError, UnreadableImageError
 from coteach.files import expand_path, write_file
 from coteach.storage import schema
+from coteach.storage.locations import find_relocation
+from coteach.storage.record import Record
 
 SIDES = {"small": 320, "large": 720, "full": 2048}  # `full` applies to a box with its surroundings.
 
 
 class ImageLocator:
-    def __init__(self, directory: Path, value_ranges: ValueRanges) -> None:
-        self._path, self._value_ranges = directory / schema.DATA_LOCATION, value_ranges
+    def __init__(self, directory: Path, record: Record) -> None:
+        self._path, self._relocation = (
+            directory / schema.DATA_LOCATION,
+            find_relocation(directory, record),
+        )
+        self._value_ranges = record.preprocessing.to_preprocessing().value_ranges
+        self._store = Store(record.settings["encoding"])
         self._moves: dict[str, str] = {}  # from an old directory to its new one
         with contextlib.suppress(OSError, ValueError, TypeError):
             self._moves = dict(json.loads(self._path.read_bytes()))
 
     def locate_path(self, path: str) -> str:
         """Return `path` if it exists, and otherwise its location after any recorded move."""
+        path = self._relocation.locate_path(path)
         for old, new in reversed(self._moves.items()):
             if Path(path).is_relative_to(old) and not (
                 os.path.isdir(path) or filesystem.is_file(path)
@@ -33,9 +42,14 @@ class ImageLocator:
                 return str(Path(new, Path(path).relative_to(old)))
         return path
 
+    def locate_source(self, source: Source) -> Source:
+        """Also makes the calling thread share this run's listings and archive indexes."""
+        self._store.activate()
+        return source._replace(path=self.locate_path(source.path))
+
     def render_image(self, source: Source, size: str) -> tuple[bytes, str]:
         """Return the content and its media type. Size `full` is lossless, at full resolution."""
-        source = source._replace(path=self.locate_path(source.path))
+        source = self.locate_source(source)
         try:
             if size != "full" or source.box:
                 return make_thumbnail(source, SIDES[size], self._value_ranges), "image/jpeg"
@@ -49,6 +63,7 @@ class ImageLocator:
     def relocate_data(self, directory: str, source: Source, digest: bytes | None) -> None:
         """Find `source` under `directory`, and record the move for all other images. The file must
         match `digest`, which rejects another data set with the same file names."""
+        self._store.activate()
         root, parts = expand_path(directory).absolute(), Path(source.path).parts
         root = root.parent if root.is_file() else root
         if not root.is_dir():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from coteach.data.labels import ClassMatcher
-from coteach.review.decisions import DecisionStore
+from coteach.decisions.editor import DecisionEditor
 from coteach.storage.findings import Findings
 
 NO_LABEL, DROPPED = -1, -2
@@ -19,7 +19,7 @@ class CurrentLabels:
         is_decided: By row, whether it has a decision.
     """
 
-    def __init__(self, findings: Findings, store: DecisionStore) -> None:
+    def __init__(self, findings: Findings, store: DecisionEditor) -> None:
         self.findings, self.store = findings, store
         self.names = list(findings.classes)
         self.row_by_name = {n: row for row, n in enumerate(findings.table["image"].to_pylist())}

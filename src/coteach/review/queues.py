@@ -36,9 +36,12 @@ class Selection(NamedTuple):
 
 
 class Queues:
-    def __init__(self, findings: Findings, labels: CurrentLabels, ranking: Ranking) -> None:
+    def __init__(
+        self, findings: Findings, labels: CurrentLabels, ranking: Ranking, changed_rows: list[int]
+    ) -> None:
+        """`changed_rows` have replaced an image that had a decision."""
         self.findings, self.labels, self.ranking = findings, labels, ranking
-        self._groups = findings.group_by_finding()
+        self._groups = findings.group_by_finding() | {"changed": np.array(changed_rows, int)}
         self._is_reviewable = ~findings["reviewed"] & (findings["label"] >= 0)
 
     def count_images(self, audit: AuditSummary | None) -> dict[str, int]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from coteach.decisions.log import find_log_path
 from coteach.errors import CoteachError
 from coteach.report.summary import format_flag
 from coteach.storage import schema
@@ -19,13 +20,19 @@ from coteach.storage.record import Record
 class Retraining:
     """A subprocess that writes a new run beside the old one, which it leaves unchanged."""
 
-    def __init__(self, directory: Path, record: Record, locate_path: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        record: Record,
+        locate_path: Callable[[str], str],
+        log_path: Path | None,
+    ) -> None:
         if reason := find_obstacle(record):
             raise CoteachError(reason)
         self.directory = _find_free_directory(directory)
         self._epoch_count = _count_epochs(directory)
         self._start_time, self._messages = time.monotonic(), ["Starting."]
-        arguments = _build_arguments(directory, record, locate_path)
+        arguments = _build_arguments(directory, record, locate_path, log_path)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "coteach", *arguments, f"--out={self.directory}"],
             stdin=subprocess.DEVNULL,
@@ -88,18 +95,22 @@ def _format_metrics(record: Record) -> dict[str, str]:
 
 
 def _build_arguments(
-    directory: Path, record: Record, locate_path: Callable[[str], str]
+    directory: Path, record: Record, locate_path: Callable[[str], str], log_path: Path | None
 ) -> list[str]:
     settings = dict(record.given_settings)
+    settings.pop("decisions", None)
+    if log_path != find_log_path():
+        settings["decisions"] = log_path
     if "backbone" in settings:  # Resolved paths are valid from any working directory.
         features = record.audit.features if record.audit and not record.model else None
-        settings["backbone"] = features.backbone if features else record.settings["backbone"]
+        backbone = features.backbone if features else record.settings["backbone"]
+        settings["backbone"] = locate_path(backbone)
     if "cascade" in settings and record.cascade:
-        settings["cascade"] = record.cascade
+        settings["cascade"] = locate_path(record.cascade)
     if settings.get("image_directory"):
         settings["image_directory"] = locate_path(record.settings["image_directory"])
     if record.audit and record.audit.reference_run:
-        settings["reference_run"] = record.audit.reference_run
+        settings["reference_run"] = locate_path(record.audit.reference_run)
     if (corrections := directory / schema.CORRECTIONS).exists():
         settings["corrections"] = corrections
     flags = itertools.starmap(format_flag, settings.items())

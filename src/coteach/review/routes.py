@@ -14,10 +14,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from coteach.data.decisions import UNKNOWN_DIGEST
+from coteach.decisions.editor import Choice, SaveResult
 from coteach.errors import CoteachError, UnreadableImageError
 from coteach.review import classes, screens
-from coteach.review.decisions import Choice, SaveResult
 from coteach.review.estimates import estimate_noise
 from coteach.review.history import search_history
 from coteach.review.images import SIDES
@@ -25,7 +24,8 @@ from coteach.review.queues import Query
 from coteach.review.retraining import Retraining, compare_records
 from coteach.review.session import Session
 from coteach.storage.findings import Findings
-from coteach.storage.record import read_record
+from coteach.storage.migrations.images import is_placeholder
+from coteach.storage.reading import read_record
 
 MAX_BODY_BYTES = 2**23
 STATIC_TYPES = {
@@ -173,8 +173,8 @@ class ReviewApi:
 
     async def _relocate_data(self, body: Location) -> None:
         findings = self.session.findings
-        digest = self.session.store.get_digest(findings.get_cell("image", body.row))
-        known_digest = None if digest.startswith(UNKNOWN_DIGEST) else digest
+        digest = self.session.store.get_digest(image := findings.get_cell("image", body.row))
+        known_digest = None if is_placeholder(digest, image) else digest
         self.session.locator.relocate_data(
             body.directory, findings.get_source(body.row), known_digest
         )
@@ -183,7 +183,10 @@ class ReviewApi:
         session = self.session
         if not self.retraining or self.retraining.get_status()["state"] != "running":
             self.retraining = Retraining(
-                session.directory, session.record, session.locator.locate_path
+                session.directory,
+                session.record,
+                session.locator.locate_path,
+                session.file.log.path,
             )
 
     async def _cancel_retraining(self, _: Empty) -> None:
@@ -199,7 +202,7 @@ class ReviewApi:
             # This blocks the event loop, so that no decision is saved to the old run meanwhile.
             record = read_record(retraining.directory)
             findings = Findings.read(retraining.directory, record.classes)
-            session = Session(retraining.directory, findings)
+            session = Session(retraining.directory, findings, log_path=self.session.log_path)
             session.prepare()
             self._changes = compare_records(self.session.record, record)
             self.session = session

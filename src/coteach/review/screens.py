@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from coteach.data.decisions import SPOT_CHECK
+from coteach.decisions.decision import SPOT_CHECK
 from coteach.review.labels import DROPPED
 from coteach.review.queues import BROWSING_QUEUES, RANKED_QUEUES, SET_QUEUES, Query, Selection
 from coteach.review.retraining import find_obstacle
@@ -111,12 +111,16 @@ def _describe_item(session: Session, row: int, query: Query) -> dict[str, Any]:
     duplicates = session.queues.find_duplicates(row)
     if findings["conflict"][row] and (consensus := ranking.find_consensus(duplicates)) != label:
         suggested, is_expected_wrong = consensus, True
+    if earlier := session.earlier_decisions.get(row):
+        decided = labels.find_class(earlier.label) if earlier.label else label
+        suggested, is_expected_wrong = (suggested, False) if decided == label else (decided, True)
     audit = session.record.audit
     item = _describe_image(session, row) | {
         "suggested": None if labels.is_decided[row] else labels.get_name(suggested),
         # Whether the suggestion is a tile's default choice.
         "is_expected_wrong": bool(is_expected_wrong) and query.queue not in BROWSING_QUEUES,
         "p_wrong": p_wrong if audit and audit.informed else None,
+        "earlier_decision": earlier and (earlier.verdict[1] or earlier.action),
     }
     item |= {
         name: findings.get_cell(name, row) for name in ("outlier", "votes", "conflict", "leak")

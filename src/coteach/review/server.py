@@ -55,7 +55,7 @@ def serve(session: Session, port: int | None, browser: bool) -> Path:
     server = ReviewServer(session, port)
     with contextlib.suppress(KeyboardInterrupt):
         print(f"Reviewing at {server.url}", flush=True)
-        logger.info(f"Each decision is saved to {session.file.path}. Press Ctrl-C when done.")
+        logger.info(f"Each decision is saved to {session.file.log.path}. Press Ctrl-C when done.")
         if browser:
             threading.Thread(target=webbrowser.open, args=[server.launch_url], daemon=True).start()
         while server.thread.is_alive():

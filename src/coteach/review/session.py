@@ -10,8 +10,11 @@ import numpy as np
 from msgspec import structs
 
 from coteach.auditing.spot_check import SpotCheck
+from coteach.data.sources import Source
+from coteach.decisions.decision import Decision
+from coteach.decisions.editor import Choice, DecisionEditor, SaveResult
+from coteach.decisions.fingerprints import add_fingerprints, may_be_same_image
 from coteach.errors import CoteachError
-from coteach.review.decisions import Choice, DecisionStore, SaveResult
 from coteach.review.estimates import EstimateInputs
 from coteach.review.images import ImageLocator
 from coteach.review.labels import CurrentLabels
@@ -19,27 +22,34 @@ from coteach.review.queues import Query, Queues
 from coteach.review.ranking import Ranking
 from coteach.review.spot_check import SpotCheckSample
 from coteach.storage import schema
-from coteach.storage.decisions import DecisionFile
 from coteach.storage.findings import Findings
-from coteach.storage.history import History
+from coteach.storage.project import open_run_corrections
+from coteach.storage.reading import read_record
 
 DROP, WITHDRAW = "drop", "withdraw"
 
 
 class Session:
-    def __init__(self, directory: Path, findings: Findings, sample_size: int = 0) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        findings: Findings,
+        sample_size: int = 0,
+        log_path: Path | None = None,
+    ) -> None:
+        """`log_path` replaces the log of the run's project."""
         self.directory, self.findings, self.sample_size = directory, findings, sample_size
-        self.file = DecisionFile(directory, History.open())
-        self.record, self.store = self.file.record, DecisionStore(self.file)
+        self.record, self.log_path = read_record(directory), log_path
+        self.file = open_run_corrections(directory, self.record, log_path)
+        fingerprint = functools.partial(add_fingerprints, find_source=self._find_source)
+        self.store = DecisionEditor(self.file, fingerprint)
         # Row indices are specific to a run, so requests from another run's page are rejected.
         modified = (directory / schema.SAMPLES).stat().st_mtime_ns
         stamp = f"{directory.resolve()} {modified}"
         self.identity = hashlib.sha256(os.fsencode(stamp)).hexdigest()[:16]
         self.is_sampling = sample_size > 0
         self.sample = SpotCheckSample(directory, findings, self.store)
-        self.locator = ImageLocator(
-            directory, self.record.preprocessing.to_preprocessing().value_ranges
-        )
+        self.locator = ImageLocator(directory, self.record)
 
     @functools.cached_property
     def labels(self) -> CurrentLabels:
@@ -53,7 +63,17 @@ class Session:
 
     @functools.cached_property
     def queues(self) -> Queues:
-        return Queues(self.findings, self.labels, self.ranking)
+        return Queues(self.findings, self.labels, self.ranking, list(self.earlier_decisions))
+
+    @functools.cached_property
+    def earlier_decisions(self) -> dict[int, Decision]:
+        """By row, the decision on a near-duplicate that this row's image has replaced."""
+        row_by_name, changed = self.labels.row_by_name, self.store.resolution.changed
+        return {
+            row_by_name[name]: decision
+            for name, decision in changed.items()
+            if name in row_by_name and may_be_same_image(decision, self._get_source(name))
+        }
 
     @functools.cached_property
     def sample_rows(self) -> np.ndarray:
@@ -66,11 +86,9 @@ class Session:
 
     def prepare(self) -> None:
         """Load everything that requests need. A damaged file fails here, before any write."""
-        self.file.add_newer_decisions()
+        self.file.update()
         self.refresh()
         self.file.images.build_lookups()  # Otherwise the first save would build them.
-        if self.is_sampling:
-            self.sample.record_size(self.sample_size)
 
     def refresh(self) -> None:
         """Apply the decisions saved since the last call, by this or any other process."""
@@ -79,24 +97,33 @@ class Session:
 
     def save_choices(self, choices: Sequence[Choice]) -> SaveResult:
         self.refresh()
-        known = {*self.labels.names, *self.store.renames}
-        # Storing a renamed class's original name keeps a decision valid if the rename is withdrawn.
-        stored_names = {
-            new: old
-            for old, new in self.store.renames.items()
-            if old in self.findings.classes and new not in self.findings.classes
-        }
+        known, renames = {*self.labels.names, *self.store.renames}, self.store.renames
+        # A decision names a class as the data does, so that it outlasts the withdrawal of a rename.
+        images = self.file.images
+        data_names = {renames[name]: name for name in images.matcher.classes if name in renames}
+        data_names |= {name: name for name in images.matcher.classes if name not in renames}
+
+        def find_stored_label(choice: Choice) -> str:
+            """Where classes are merged, keeping an image keeps the label that it had."""
+            decided, rows = (
+                self.store.by_name.get(choice.image),
+                images.find_rows(self.store.get_digest(choice.image)),
+            )
+            own = decided.label if decided and decided.label else images.get_majority_label(rows)
+            is_kept = renames.get(own) == choice.label
+            return own if is_kept else data_names.get(choice.label, choice.label)
 
         def complete_choice(choice: Choice) -> Choice:
             if choice.renamed_class:
                 return choice
             if choice.action == "label" and choice.label not in known:
                 raise CoteachError(f"{choice.label!r} is not a class of this run")
-            label = stored_names.get(choice.label, choice.label) if choice.action == "label" else ""
+            label = find_stored_label(choice) if choice.action == "label" else ""
             row, shown = self.labels.row_by_name.get(choice.image), None
             if self.is_sampling and row is not None:
-                shown = self.labels.get_name(self.labels.get_label(row)) or ""
-            return structs.replace(choice, label=label, shown=shown)
+                name = self.labels.get_name(self.labels.get_label(row)) or ""
+                shown = name and find_stored_label(structs.replace(choice, label=name))
+            return structs.replace(choice, label=label, shown=shown, sample_size=self.sample_size)
 
         return self.store.save_choices(list(map(complete_choice, choices)))
 
@@ -133,3 +160,10 @@ class Session:
             self.queues.build_filter_mask(query),
             len(set(labels.final_classes.tolist())) < len(findings.classes),
         )
+
+    def _get_source(self, image: str) -> Source:
+        return self.locator.locate_source(self.findings.get_source(self.labels.row_by_name[image]))
+
+    def _find_source(self, decision: Decision) -> Source | None:
+        is_image = self.record.data.has_images and decision.image in self.labels.row_by_name
+        return self._get_source(decision.image) if is_image else None

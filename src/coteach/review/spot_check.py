@@ -1,24 +1,20 @@
 """A spot check's random sample, its score, and its completion status."""
 
-import contextlib
-import json
 from pathlib import Path
 
 import numpy as np
 
 from coteach.auditing.spot_check import SpotCheck, score_spot_check, shuffle_by_name
-from coteach.data.decisions import SPOT_CHECK, Decision
 from coteach.data.labels import ClassMatcher
-from coteach.files import write_file
+from coteach.decisions.decision import SPOT_CHECK, Decision
+from coteach.decisions.editor import DecisionEditor
 from coteach.report.page import write_spot_check
 from coteach.report.summary import format_command
-from coteach.review.decisions import DecisionStore
-from coteach.storage import schema
 from coteach.storage.findings import Findings
 
 
 class SpotCheckSample:
-    def __init__(self, directory: Path, findings: Findings, store: DecisionStore) -> None:
+    def __init__(self, directory: Path, findings: Findings, store: DecisionEditor) -> None:
         self.directory, self.findings, self.store = directory, findings, store
 
     def get_decisions(self) -> dict[str, Decision]:
@@ -26,15 +22,18 @@ class SpotCheckSample:
         return {name: d for name, d in self.store.by_name.items() if d.source == SPOT_CHECK}
 
     def draw_rows(self, size: int) -> np.ndarray:
-        """Return the sample's rows. Their order depends only on image names, so every prefix is
-        also a random sample."""
-        names = self.findings.table["image"].to_pylist()
-        dropped = {d.image for d in self.get_decisions().values()} - set(names)
+        """Return the sample's rows: the decided ones, and then others in a random order. That
+        order depends on the images' content alone, so a later run continues the same sample."""
+        findings, images, decisions = self.findings, self.store.file.images, self.get_decisions()
+        names = findings.table["image"].to_pylist()
+        dropped = sorted({d.image for d in decisions.values()} - set(names))
         is_eligible = np.r_[
-            (self.findings["original"] >= 0) & self.findings.is_training,
-            np.ones(len(dropped), bool),
+            (findings["original"] >= 0) & findings.is_training, np.ones(len(dropped), bool)
         ]
-        order = np.array(shuffle_by_name([*names, *dropped]))
+        is_decided = np.array([name in decisions for name in (*names, *dropped)], bool)
+        digests = [images.digests[images.row_by_name[name]].hex() for name in (*names, *dropped)]
+        order = np.array(shuffle_by_name(digests))
+        order = order[np.argsort(~is_decided[order], kind="stable")]
         sample = order[is_eligible[order]][:size]
         return sample[sample < len(names)]
 
@@ -71,15 +70,10 @@ class SpotCheckSample:
     def write_score(self, check: SpotCheck | None) -> None:
         write_spot_check(self.directory, check, self.describe_interruption() if check else None)
 
-    def record_size(self, size: int) -> None:
-        with contextlib.suppress(OSError):  # The run directory may be read-only.
-            write_file(self.directory / schema.SPOT_CHECK, json.dumps({"size": size}))
-
     def describe_interruption(self) -> str | None:
         """Return a notice if the most recent spot check has pending images, or else None."""
-        try:
-            size = int(json.loads((self.directory / schema.SPOT_CHECK).read_bytes())["size"])
-        except (OSError, ValueError, KeyError, TypeError):
+        newest = max(self.get_decisions().values(), key=lambda d: d.time or 0, default=None)
+        if not (size := newest.sample_size if newest else 0):
             return None
         rows = self.draw_rows(size)
         if (done_count := len(rows) - len(self.find_pending(rows))) == len(rows):

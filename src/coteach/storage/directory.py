@@ -24,7 +24,7 @@ _GENERIC_TABLE_NAMES = {"train", "labels", "images", "metadata", "data"}
 # A new run's results replace all of these. The user's corrections are not among them.
 _REPLACED = [schema.LABELS, schema.DUPLICATES, schema.SAMPLES, schema.REPORT, schema.STAGE1]
 _REPLACED += [schema.AUDITOR, schema.ANNOTATORS, schema.WEIGHTS, schema.GRAPH, schema.GRAPH_DATA]
-_REPLACED += [schema.ADAPTER, schema.CASCADE]
+_REPLACED += [schema.ADAPTER, schema.CASCADE, schema.APPLIED_DECISIONS]
 _WRITTEN = [*_REPLACED, schema.SKIPPED, schema.IMAGES, schema.RECORD]
 
 
@@ -82,7 +82,7 @@ def lock_run_directory(
 
 
 def publish_results(directory: Path) -> None:
-    """One rename commits the results. Whoever next opens the directory can finish moving them."""
+    """Commits the results by one rename. Any later reader can finish moving the files."""
     results = directory / schema.RESULTS
     stale = [
         path.name

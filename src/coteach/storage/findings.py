@@ -1,7 +1,7 @@
 """What the audit found, a row for each image that it judged, most suspect first."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +66,18 @@ _DEFAULTS |= {"target_classes": None, "target_probabilities": None, "extent": ""
 
 
 class Finding(NamedTuple):
-    """A row of `labels.csv`."""
+    """A row of `labels.csv`.
+
+    Attributes:
+        image: Its name in the data.
+        label: The label that was audited; empty for an unlabelled image.
+        suggested: The most probable true class, which may be `label`; empty for an outlier.
+        p_wrong: The probability that `label` is wrong; NaN for an unlabelled image.
+        suspect: Whether the label is flagged for review.
+        outlier: Whether the image seems to belong to no class.
+        outlier_score: Larger for an image that is further from the training images.
+        split: "train", "val" or "test".
+    """
 
     image: str
     label: str
@@ -81,6 +92,7 @@ class Finding(NamedTuple):
 class Findings:
     def __init__(self, table: pa.Table, classes: Sequence[str]) -> None:
         self.table, self.classes = table, classes
+        self.locate_path: Callable[[str], str] = str  # from a stored path to the present one
         self._arrays: dict[str, np.ndarray] = {}
 
     @classmethod
@@ -142,9 +154,15 @@ class Findings:
             return None
         return np.asarray(pc.list_flatten(column).to_numpy()).reshape(len(self), -1)
 
+    def get_posterior(self, row: int) -> np.ndarray:
+        """Returns a probability for every class; it is 0 for all but the stored ones."""
+        posterior = np.zeros(len(self.classes), np.float32)
+        posterior[self.get_cell("target_classes", row)] = self.get_cell("target_probabilities", row)
+        return posterior
+
     def get_source(self, row: int) -> Source:
         path, *rest = (self.get_cell(column, row) for column in SOURCE_COLUMNS)
-        return Source(path.decode(errors="surrogateescape"), *rest)
+        return Source(self.locate_path(path.decode(errors="surrogateescape")), *rest)
 
     @staticmethod
     def select_rows(flags: np.ndarray, by: np.ndarray | None = None) -> np.ndarray:

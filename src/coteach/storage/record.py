@@ -4,7 +4,6 @@ Field names are the stored keys. To rename a field, keep its key with `msgspec.f
 """
 
 import json
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -15,10 +14,6 @@ from coteach.config.readouts import OUTPUT
 from coteach.config.spec import ModelSpec
 from coteach.data.deep_images import Kind, ValueRange
 from coteach.data.images import Preprocessing
-from coteach.errors import CoteachError, summarise_error
-from coteach.storage import schema
-from coteach.storage.directory import finish_publishing
-from coteach.storage.migrations.record import migrate_record
 
 ValidationSource = Literal["val split", "held-out labels", "audit", "training labels"]
 
@@ -51,6 +46,25 @@ class DataSummary(Struct, frozen=True):
     has_images: bool = True
     is_ordered: bool = False
     outdated_decisions: list[str] = []  # images whose decision answered other labels
+    relative_path: str | None = None  # from the run directory; None for a URL
+    unreadable: int = 0  # of `skipped`: missing or damaged
+    unjudged: int = 0  # of `images` and of `skipped`, in an audit: absent from `labels.csv`
+
+
+class DecisionSummary(Struct, frozen=True):
+    """The project's log, and what became of its decisions in this run."""
+
+    path: str
+    relative_path: str | None  # from the run directory
+    changed_images: list[str] = []  # that have replaced a decided image
+    other_task_count: int = 0
+    absent_count: int = 0  # on images that are not in the data
+    # By split, the given labels that a decision replaces, and those whose image it drops.
+    corrected_counts: dict[str, int] = {}
+    dropped_counts: dict[str, int] = {}
+    # Without the decisions, where an audit found that they could hide a leak or a wrong label.
+    given_leak_count: int = 0
+    given_noise_rates: dict[str, float] = {}
 
 
 class ClassFaultRecord(Struct, frozen=True):
@@ -115,7 +129,7 @@ class AuditSummary(Struct, frozen=True):
     unlabelled: int
     reviewed: int
     conflicting_duplicates: int
-    leaks: int
+    leaks: int  # equal to `leaked_images`; before format 3, the training images in those sets
     split_votes: int
     is_instance_dependent: bool = msgspec.field(name="mistakes_follow_the_image")
     informed: bool = True  # False if the features did not predict the labels
@@ -131,6 +145,10 @@ class AuditSummary(Struct, frozen=True):
     held_out_score: AccuracySummary | None = None  # `held_out_accuracy` in detail
     finding_counts: dict[str, int] = {}  # of `Findings.group_by_finding`, over every split
 
+    def get_noise_rates(self) -> dict[str, float]:
+        rates = {name: split.noise_rate for name, split in self.splits.items()}
+        return rates if self.reference_run else {"train": self.noise_rate} | rates
+
     @property
     def has_labels(self) -> bool:
         """False for a batch of unlabelled images."""
@@ -144,7 +162,7 @@ class AuditSummary(Struct, frozen=True):
 
     @property
     def total_suspect_count(self) -> int:
-        """Over every split. A batch's `suspects` already includes its splits."""
+        """Counts every split. A batch's `suspects` already includes its splits."""
         splits = () if self.reference_run else self.splits.values()
         return self.suspects + sum(split.suspects for split in splits)
 
@@ -195,6 +213,7 @@ class Record(Struct, frozen=True):
     cascade: str | None = None  # the large backbone of `cascade.npz`
     outlier_threshold: float | None = None  # None if the model has no outlier score
     is_adapted: bool = False  # whether it has `adapter.npz`
+    decisions: DecisionSummary | None = None  # None before format 3
 
     def __post_init__(self) -> None:
         parse_settings(self.given_settings)
@@ -205,36 +224,3 @@ class Record(Struct, frozen=True):
 
     def format_json(self) -> str:
         return json.dumps(msgspec.to_builtins(self), indent=1, ensure_ascii=False) + "\n"
-
-
-def read_record(directory: Path) -> Record:
-    if not directory.is_dir():
-        cause = "it is a file" if directory.exists() else "it does not exist"
-        raise CoteachError(f"{directory} is not a run directory: {cause}")
-    finish_publishing(directory)
-    path = directory / schema.RECORD
-    if not path.is_file():
-        if (directory / schema.WORK).exists():
-            raise CoteachError(f"{directory} is unfinished; repeat its train command to resume")
-        raise CoteachError(f"{directory} is not a run directory: it has no {schema.RECORD}")
-    return parse_record(path.read_bytes(), path)
-
-
-def check_unchanged(directory: Path, record: Record) -> None:
-    if read_record(directory) != record:
-        raise CoteachError(f"{directory} has been overwritten by another run; load it again")
-
-
-def parse_record(content: bytes, path: Path) -> Record:
-    try:
-        stored = json.loads(content)
-        version = msgspec.convert(stored["format_version"], Annotated[int, Meta(ge=1)])
-        if version <= schema.FORMAT_VERSION:
-            return msgspec.convert(migrate_record(stored), Record)
-    except (ValueError, KeyError, TypeError, RecursionError, msgspec.MsgspecError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else summarise_error(error)
-        raise CoteachError(f"{path} is damaged: {cause}") from error
-    raise CoteachError(
-        f"{path} has format version {version}, and this coteach reads up to "
-        f"{schema.FORMAT_VERSION}; upgrade coteach"
-    )

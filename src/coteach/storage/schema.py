@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 RECORD = "run.json"
 WEIGHTS = "model.safetensors"
@@ -20,7 +20,7 @@ IMAGES = "images.parquet"
 REPORT = "report.html"
 METRICS = "metrics.jsonl"
 CORRECTIONS = "corrections.csv"
-SPOT_CHECK = "spot-check.json"
+APPLIED_DECISIONS = "applied-decisions.csv"
 DATA_LOCATION = "data-location.json"
 STAGE1 = "stage1-*.safetensors"
 

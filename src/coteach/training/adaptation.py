@@ -15,7 +15,12 @@ from coteach.loaders.feeds import TokenFeed
 from coteach.methods.base import Task
 from coteach.methods.cross_fitted import CrossFitted
 from coteach.models.adaptation import UpperBlocks
-from coteach.models.hardware import choose_precision, get_torch_device, preserve_random_state
+from coteach.models.hardware import (
+    choose_precision,
+    get_torch_device,
+    preserve_random_state,
+    translate_memory_errors,
+)
 from coteach.models.network import Network
 from coteach.models.trunk import Backbone
 from coteach.training.learner import NetworkLearner
@@ -35,6 +40,7 @@ class AdaptedBlocks(NamedTuple):
     held_out: np.ndarray  # each row's features, from the copy that did not train on it
 
 
+@translate_memory_errors()
 def adapt_blocks(
     backbone: Backbone,
     tokens: np.ndarray,

@@ -133,14 +133,14 @@ class Loop:
             return best_accuracy
         if self.validation.every_epoch or number == phase.schedule.epochs:
             score = validate_networks(trainer.learners, self.feed, self.validation)
-            trainer.metrics |= {"validation_accuracy": score.accuracy, "k_star": score.k_star}
+            trainer.metrics |= {self.validation.metric_name: score.accuracy, "k_star": score.k_star}
             if phase.keep_best and score.accuracy >= best_accuracy:
                 best_accuracy = score.accuracy
                 self.best |= self._copy_networks(phase.networks)
             if self.settings.mode == "finetune":
                 logger.info(
                     f"{phase.name}, epoch {number} of {phase.schedule.epochs}: "
-                    f"validation accuracy {score.accuracy:.1%}"
+                    f"{self.validation.metric_name.replace('_', ' ')} {score.accuracy:.1%}"
                 )
         if phase.after_epoch:
             phase.after_epoch(self._make_pass(number))

@@ -1,4 +1,4 @@
-"""What is trained: heads on frozen features, or whole networks on images."""
+"""The two modes of training: heads on frozen features, and whole networks on images."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -21,6 +21,11 @@ class Validation(NamedTuple):
     every_epoch: bool = True  # Otherwise only after a phase's last, which is then the one kept.
     min_k_star: int = 1
 
+    @property
+    def metric_name(self) -> str:
+        """Only held-out rows are scored every epoch. The others measure the training fit."""
+        return "validation_accuracy" if self.every_epoch else "training_accuracy"
+
 
 class Score(NamedTuple):
     accuracy: float

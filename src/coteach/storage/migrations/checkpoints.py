@@ -1,6 +1,6 @@
 """The inputs under which a checkpoint or a stage-1 file of an earlier format can be continued."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +20,13 @@ def migrate_inputs(
     version: int,
     dataset: Dataset,
     settings: Settings,
-    listing: Listing,
+    get_listing: Callable[[], Listing],
     unreadable: dict[Source, str],
 ) -> tuple[Dataset, Settings]:
     """The data set, and the settings of its features, as a run of format `version` had them.
 
-    Format 1 trained in the order of `listing`, and only on the backbone's own output.
+    Format 1 trained in the order in which the data was read, and only on the backbone's own output.
     """
     if version > 1:
         return dataset, settings
-    return build_dataset(listing, unreadable), replace(settings, readouts=OUTPUT)
+    return build_dataset(get_listing(), unreadable), replace(settings, readouts=OUTPUT)

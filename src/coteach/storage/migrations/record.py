@@ -32,8 +32,16 @@ def _upgrade_format_1(record: StoredRecord) -> StoredRecord:
     return record | {"model": spec, "graph_data_sha256": None, "data": data}
 
 
+def _upgrade_format_2(record: StoredRecord) -> StoredRecord:
+    """Format 2 kept its decisions in the user's home, so it belongs to no project yet."""
+    return record | {"decisions": None}
+
+
 # By the version that each upgrades from.
-MIGRATIONS: dict[int, Callable[[StoredRecord], StoredRecord]] = {1: _upgrade_format_1}
+MIGRATIONS: dict[int, Callable[[StoredRecord], StoredRecord]] = {
+    1: _upgrade_format_1,
+    2: _upgrade_format_2,
+}
 
 
 def migrate_record(record: StoredRecord) -> StoredRecord:

@@ -35,6 +35,7 @@
  * @property {number | null} [p_wrong]
  * @property {boolean} [outlier]
  * @property {string} [votes]
+ * @property {string | null} [earlier_decision]
  * @property {boolean} [conflict]
  * @property {boolean} [leak]
  * @property {ImageItem[]} [twins]

@@ -16,6 +16,7 @@ const QUEUE_TITLES = {
   leaks: "Leaks into val or test",
   votes: "Votes that disagree",
   unlabelled: "Unlabelled",
+  changed: "Changed since their decision",
   all: "All, likeliest wrong first",
   typical: "A class, typical first",
   atypical: "A class, typical last",

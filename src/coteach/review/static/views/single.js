@@ -31,6 +31,7 @@ function renderNotes(item) {
     typeof item.p_wrong === "number" && `${Math.round(100 * item.p_wrong)}% likely that the label is wrong.`,
     item.outlier && "It looks like no class at all.",
     item.votes && `Votes: ${item.votes}.`,
+    item.earlier_decision && `Its file has changed since this decision: ${item.earlier_decision}.`,
     item.split !== "train" && `It is in the ${item.split} split.`,
     item.leak && "A near-duplicate is in another split, or in the reference run.",
     item.conflict && "Its near-duplicates were not all labelled alike.",

@@ -1,24 +1,22 @@
 """A table of decisions, as people read, edit and pass it on."""
 
 import contextlib
-import functools
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from coteach.cache import KEY_BYTES
 from coteach.data import columns
-from coteach.data.decisions import Decision
 from coteach.data.labels import parse_label_cell
 from coteach.data.listing import ReadOptions, normalise_image_name
 from coteach.data.readers.table import open_table
-from coteach.data.safe_csv import format_csv, unescape_formula
+from coteach.data.safe_csv import format_csv_lines, unescape_formula
 from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell
+from coteach.decisions.decision import Decision
 from coteach.errors import CoteachError, build_unknown_name_error, format_names
 
 DIGEST_PREFIX = "sha256:"  # It also keeps a spreadsheet from reading a digest as a number.
@@ -27,6 +25,14 @@ COLUMNS = (
     *("action", "source", "answered_label", "decided_at", "image_digest"),
     *("shown_label", "label_column", "adds_class", "copy_count", "image_box", "renamed_class"),
 )
+_OPTIONAL_CELLS: dict[str, Callable[[Decision], str]] = {
+    "shown_label": operator.attrgetter("shown"),
+    "label_column": operator.attrgetter("column"),
+    "adds_class": lambda d: "true" if d.adds_class else "",
+    "copy_count": lambda d: str(d.copy_count) if d.copy_count > 1 else "",
+    "image_box": operator.attrgetter("box"),
+    "renamed_class": operator.attrgetter("renamed_class"),
+}
 TASK_NAME_KEY = "coteach_image"  # In a Label Studio task: the image's name in the data.
 AUDIT_COLUMNS = ("suggested", "p_wrong", "suspect", "outlier", "outlier_score")
 
@@ -92,7 +98,9 @@ def parse_corrections(table: Table) -> list[Decision]:
 def _parse_row(cells: dict[str, str], notes: dict[str, str], path: DataPath) -> Decision:
     action, tags = cells["action"].lower(), parse_label_cell(cells["label"])
     if action not in {"", "label", "drop"}:
-        raise build_unknown_name_error(f"action in {path}:", cells["action"], ["label", "drop"])
+        raise build_unknown_name_error(
+            f"action in {path}:", cells["action"], ["label", "drop"], CoteachError
+        )
     digest, time = b"", None
     with contextlib.suppress(ValueError):  # Without these, a row is read as one typed by hand.
         digest = bytes.fromhex(cells["image_digest"].removeprefix(DIGEST_PREFIX))
@@ -118,41 +126,37 @@ def _parse_row(cells: dict[str, str], notes: dict[str, str], path: DataPath) -> 
 
 
 def format_corrections_csv(decisions: Sequence[Decision]) -> str:
-    def format_row(d: Decision) -> list[str]:
-        digest = DIGEST_PREFIX + d.digest.hex() if len(d.digest) == KEY_BYTES else ""
-        return [
-            *(d.image, d.label, d.action, d.source if d.action else "", d.answered),
-            *(d.time.isoformat() if d.time else "", digest, d.shown, d.column),
-            *("true" if d.adds_class else "", str(d.copy_count) if d.copy_count > 1 else "", d.box),
-            d.renamed_class,
-        ]
-
-    header, rows = ["image", "label", *COLUMNS], list(map(format_row, decisions))
-    kept = [
-        n
-        for n in range(len(header))
-        if n < header.index("shown_label") or any(row[n] for row in rows)
-    ]
-    # The user's own columns come before those that only a program reads.
-    split, notes = (
-        header.index("answered_label"),
-        list(dict.fromkeys(c for d in decisions for c in d.notes)),
-    )
-
-    select_cells = operator.itemgetter(*kept[split:])
-
-    def format_line(row: list[str], user_cells: list[str]) -> str:
-        return _format_line((*row[:split], *user_cells, *select_cells(row)))
-
-    return format_line(header, notes) + "".join(
-        format_line(row, [d.notes.get(c, "") for c in notes])
-        for row, d in zip(rows, decisions, strict=True)
-    )
+    return CorrectionsFormatter().format_table(decisions)
 
 
-@functools.lru_cache(maxsize=2**15)  # The review page writes the same rows after each decision.
-def _format_line(cells: tuple[str, ...]) -> str:
-    return format_csv(cells, [])
+class CorrectionsFormatter:
+    """Remembers its last table's lines, since the review page writes it after each decision."""
+
+    def __init__(self) -> None:
+        self._header: list[str] = []
+        self._lines: dict[int, tuple[Decision, str]] = {}  # by the identity of the decision
+
+    def format_table(self, decisions: Sequence[Decision]) -> str:
+        notes = list(dict.fromkeys(column for d in decisions for column in d.notes))
+        optional = [n for n, get_cell in _OPTIONAL_CELLS.items() if any(map(get_cell, decisions))]
+        # The user's own columns come before those that only a program reads.
+        header = ["image", "label", *COLUMNS[:2], *notes, *COLUMNS[2:5], *optional]
+
+        def format_row(d: Decision) -> list[str]:
+            return [
+                *(d.image, d.label, d.action, d.source if d.action else ""),
+                *(d.notes.get(column, "") for column in notes),
+                *(d.answered, d.time.isoformat() if d.time else ""),
+                DIGEST_PREFIX + d.digest.hex() if d.digest else "",
+                *(_OPTIONAL_CELLS[name](d) for name in optional),
+            ]
+
+        lines = self._lines if header == self._header else {}
+        new = [d for d in decisions if id(d) not in lines]
+        first_line, *new_lines = format_csv_lines([header, *map(format_row, new)])
+        lines |= {id(d): (d, line) for d, line in zip(new, new_lines, strict=True)}
+        self._header, self._lines = header, {id(d): lines[id(d)] for d in decisions}
+        return first_line + "".join(lines[id(d)][1] for d in decisions)
 
 
 def match_names(typed_names: Collection[str], names: Collection[str]) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""A project's review decisions: their log, which of them apply to a data set, and their tables."""
