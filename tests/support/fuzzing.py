@@ -1,4 +1,4 @@
-"""Mutated inputs for the parsers. For a long run: `python tests/fuzzing.py SECONDS_EACH`."""
+"""Mutated parser inputs. For a long run: `python tests/support/fuzzing.py SECONDS_EACH`."""
 
 import contextlib
 import json
