@@ -121,11 +121,14 @@ def test_a_rate_limit_on_a_download_is_waited_for(hub, monkeypatch):
 
 
 @pytest.mark.parametrize(("seconds", "retry_count"), [(1, remote.MAX_RETRIES), (86_400, 0)])
-def test_a_lasting_rate_limit_stops_the_command(hub, delays, seconds, retry_count):
+@pytest.mark.parametrize("protocol", ["hf", "http"])
+def test_a_lasting_rate_limit_stops_the_command(hub, delays, protocol, seconds, retry_count):
     hub.choose_error = lambda *_: (429, {"Retry-After": str(seconds)})
-    with pytest.raises(coteach.CoteachError, match="cannot read hf://.*429"):
-        coteach.inspect(f"{ROOT}/small.zip")
+    root = ROOT if protocol == "hf" else f"{hub.url}/{REPOSITORY}/resolve/main"
+    with pytest.raises(coteach.CoteachError, match=f"cannot read {protocol}://.*429"):
+        coteach.inspect(f"{root}/small.zip")
     assert len(delays) == retry_count
+    assert len(hub.paths) <= 2 * (retry_count + 1)  # a HEAD and a GET for each attempt
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,8 @@ def _create_filesystem(url: str) -> Any:
     if _EXTRAS.get(protocol) == "s3":
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": CONNECTION_COUNT} | configured
+    elif _EXTRAS.get(protocol) == "http":
+        options["retry_statuses"] = ()  # They would multiply the retries of `_send_request`.
     try:
         return fsspec.url_to_fs(url, **options)[0]
     except ImportError as error:
