@@ -35,7 +35,9 @@ class ReviewServer:
         origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.url, self.launch_url = f"{origin}/{guard.token}/", f"{origin}/{guard.launch_token}/"
         self._server = uvicorn.Server(
-            uvicorn.Config(guard, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
+            uvicorn.Config(
+                guard, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=2
+            )
         )
         self.thread = threading.Thread(
             target=lambda: asyncio.run(self._server.serve([listener])), daemon=True
