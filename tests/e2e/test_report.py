@@ -255,7 +255,8 @@ def test_print_includes_the_collapsed_classes(page, runs):
 
 
 def test_a_spot_check_reaches_the_report_and_the_next_runs(page, runs, tiny, tmp_path):
-    run = coteach.load(shutil.copytree(runs["trained"].directory, tmp_path / "run"))
+    # A copy of the shared run would save to the shared run's project.
+    run = coteach.train(runs["trained"].record.data.path, tmp_path / "run", epochs=3, **tiny)
     command = [*COTEACH, "review", run.directory, "--no-browser", "--port=0", "--spot-check=3"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     try:
