@@ -1,5 +1,9 @@
 """The device and the threads follow from the machine and the settings alone."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -64,3 +68,19 @@ def test_the_users_thread_count_is_respected_but_not_that_of_torchrun(monkeypatc
     assert resolve_runtime("cpu").thread_count == 37
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     assert resolve_runtime("cpu").thread_count == count_cores()
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "passive 8"),
+        ({"OMP_WAIT_POLICY": "active", "OPENBLAS_THREAD_TIMEOUT": "20"}, "active 20"),
+    ],
+)
+def test_threads_sleep_unless_the_user_sets_a_wait_policy(variables, expected):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "OPENBLAS_"))}
+    script = """import os, sys, coteach
+assert not {"numpy", "torch"} & set(sys.modules)
+print(os.environ["OMP_WAIT_POLICY"], os.environ["OPENBLAS_THREAD_TIMEOUT"])"""
+    output = subprocess.check_output([sys.executable, "-c", script], env=inherited | variables)
+    assert output.decode().strip() == expected
