@@ -250,7 +250,8 @@ def test_marks_persist_and_undo_reverts_the_last_one(review_run, server, open_pa
     press_keys(page, "r")
     save_grid(page)
     wait_until_idle(page)
-    assert [n for n, label in read_decisions(review_run).items() if not label] == tiles[0:3:2]
+    dropped = {name for name, label in read_decisions(review_run).items() if not label}
+    assert dropped == {tiles[0], tiles[2]}
     press_keys(page, "u")
     expect(page.locator(".tile.drop")).to_have_count(2)
     assert read_decisions(review_run) == first_screen
