@@ -24,7 +24,7 @@ import coteach
 from coteach.data.listing import ReadOptions
 from coteach.data.readers import read_listing
 from coteach.decisions.decision import Decision
-from coteach.decisions.table import format_corrections_csv, open_corrections, parse_corrections
+from coteach.decisions.table import CorrectionsFormatter, open_corrections, parse_corrections
 
 CLEAN = "image,label\nimg/007.png,cat\nimg/b.png,dog\n"
 
@@ -208,7 +208,7 @@ names = (
 @given(st.dictionaries(names, names))
 def test_corrections_survive_the_round_trip_and_are_never_formulas(tmp_path, labels):
     decisions = [Decision(image, label) for image, label in labels.items()]
-    (tmp_path / "c.csv").write_text(text := format_corrections_csv(decisions))
+    (tmp_path / "c.csv").write_text(text := CorrectionsFormatter().format_table(decisions))
     assert parse_corrections(open_corrections(tmp_path / "c.csv")) == decisions
     cells = [cell for row in csv.reader(io.StringIO(text)) for cell in row]
     assert all(not cell.startswith(tuple("=+-@")) or cell[1:].isdigit() for cell in cells)

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import coteach
-from coteach.decisions.table import format_corrections_csv, match_names, open_corrections
+from coteach.decisions.table import CorrectionsFormatter, match_names, open_corrections
 from coteach.decisions.table import parse_corrections as parse_table
 from coteach.report.summary import format_review_summary, format_summary
 from coteach.storage.reading import parse_record
@@ -96,7 +96,7 @@ def parse_corrections(content, directory):
     (directory / "c.csv").write_bytes(content)
     decisions = parse_table(open_corrections(directory / "c.csv"))
     match_names({d.image for d in decisions}, ["a/1.png", "b/1.png"])
-    format_corrections_csv(decisions).encode()
+    CorrectionsFormatter().format_table(decisions).encode()
 
 
 TARGETS = {

@@ -125,10 +125,6 @@ def _parse_row(cells: dict[str, str], notes: dict[str, str], path: DataPath) -> 
     )
 
 
-def format_corrections_csv(decisions: Sequence[Decision]) -> str:
-    return CorrectionsFormatter().format_table(decisions)
-
-
 class CorrectionsFormatter:
     """Remembers its last table's lines, since the review page writes it after each decision."""
 

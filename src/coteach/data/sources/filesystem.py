@@ -1,6 +1,5 @@
 """One namespace for local files, remote objects and the members of archives. Paths are strings."""
 
-import contextlib
 import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
@@ -43,13 +42,6 @@ def is_file(path: str) -> bool:
     if member := split_archive_path(path):
         return bool(member[1]) and member[1] in get_store().archives.get_index(member[0]).files
     return get_store().objects.is_file(path)
-
-
-def get_modified_time(path: str) -> float:
-    """Return seconds since the epoch, or 0 if the time is unknown."""
-    with contextlib.suppress(OSError):
-        return stat_path(path).modified
-    return 0
 
 
 def list_directory(path: str) -> dict[str, bool]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 class FileInfo(NamedTuple):
     size: int = 0
     version: str = ""  # changes with the content; empty if nothing reliable does
-    modified: float = 0  # in seconds since the epoch; 0 if unknown
     is_file: bool = True
     is_directory: bool = False
 
@@ -26,7 +25,6 @@ def stat_local(path: str) -> FileInfo:
     return FileInfo(
         status.st_size,
         "" if is_recent else version,
-        status.st_mtime,
         stat.S_ISREG(status.st_mode),
         stat.S_ISDIR(status.st_mode),
     )

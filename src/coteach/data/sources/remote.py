@@ -11,7 +11,6 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
 from http import HTTPStatus
 from time import sleep
 from typing import Any
@@ -30,8 +29,7 @@ MAX_RETRIES = 6
 MAX_RETRY_DELAY = 900  # in seconds
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "http"}
-_TIME_KEYS = ("LastModified", "mtime", "last_modified")
-_VERSION_KEYS = ("ETag", "etag", "blob_id", *_TIME_KEYS)
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "mtime", "last_modified")
 
 
 def map_concurrently[Item, Result](
@@ -178,11 +176,7 @@ def _parse_details(details: dict[str, Any], url: str) -> FileInfo:
     if (size := details.get("size")) is None:
         raise StorageError(f"cannot read {url}: the server does not report its size")
     version = next(filter(None, map(details.get, _VERSION_KEYS)), None)
-    time = next(filter(None, map(details.get, _TIME_KEYS)), 0)
-    modified = time.timestamp() if isinstance(time, datetime) else time
-    return FileInfo(
-        size, f"{size} {version}" if version else "", modified if isinstance(modified, float) else 0
-    )
+    return FileInfo(size, f"{size} {version}" if version else "")
 
 
 def _create_filesystem(url: str) -> Any:

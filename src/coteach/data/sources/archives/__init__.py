@@ -73,7 +73,7 @@ class ArchiveReader:
     def stat_member(self, archive: str, name: str, extent: str = "") -> FileInfo:
         """The index is not loaded if the member's `extent` is given."""
         if not extent and (not name or name in self.get_index(archive).directories):
-            return DIRECTORY._replace(modified=self._objects.stat_object(archive).modified)
+            return DIRECTORY
         found = Extent.parse(extent) if extent else self._find_member(archive, name).extent
         return self._objects.stat_object(archive)._replace(size=found.size)
 
