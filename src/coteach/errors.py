@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+FILE_NOT_FOUND = "file not found"  # the reason for skipping a missing image
+
 _use_flag_names = False
 
 

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from coteach.cli import INTERRUPTED_STATUS
 from coteach.cli.commands import app
 from coteach.cli.output import escape_control_characters, log_to_stderr
 from coteach.errors import CoteachError, UsageError, use_flag_names
@@ -28,7 +29,7 @@ def run_command(arguments: list[str]) -> int:
     except MemoryError:
         status = _print_error("out of memory")
     except typer.Abort:
-        status = 130
+        status = INTERRUPTED_STATUS
     except typer.TyperException as error:
         status = _print_error(error.format_message(), 2) if error.format_message() else 2
     return status or 0

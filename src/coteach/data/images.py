@@ -32,6 +32,7 @@ from coteach.data.deep_images import (
 )
 from coteach.data.sources import Source, open_source, read_bytes
 from coteach.errors import (
+    FILE_NOT_FOUND,
     CoteachError,
     StorageError,
     UnreadableImageError,
@@ -236,7 +237,7 @@ def _translate_errors() -> Iterator[None]:
     except (UnreadableImageError, StorageError):
         raise
     except FileNotFoundError as error:
-        raise UnreadableImageError("file not found") from error
+        raise UnreadableImageError(FILE_NOT_FOUND) from error
     except UnidentifiedImageError as error:
         raise UnreadableImageError("not an image in a known format") from error
     except Image.DecompressionBombError:

@@ -94,7 +94,7 @@ class CorrectionsImporter:
         rows, images = parse_corrections(table), self.images
         runs = [own_run] if own_run else list_runs(self.log_path, self.parents, schema.SAMPLES)
         written = _collect_written_labels(runs)
-        scores = table.read_cells("p_wrong") if "p_wrong" in table.header else [""] * len(rows)
+        scores = table.read_optional_cells("p_wrong")
         names = match_names({row.image for row in rows}, images.row_by_name)
         decided = {(d.digest, d.label) for d in self.log.decisions.values()}
 

@@ -14,6 +14,7 @@ from coteach.data.dataset import Dataset, Skipped, build_dataset
 from coteach.data.images import Preprocessing
 from coteach.data.listing import escape_file_name
 from coteach.data.sources import Source
+from coteach.errors import FILE_NOT_FOUND
 from coteach.pipeline.analyse import Analysis
 from coteach.pipeline.diagnose import Diagnosis
 from coteach.storage import schema
@@ -22,7 +23,6 @@ from coteach.storage.locations import get_relative_path
 from coteach.storage.record import DataSummary, InputShape, Record
 from coteach.version import __version__
 
-FILE_NOT_FOUND = "file not found"
 _LIBRARIES = ["torch", "timm", "onnxruntime", "numpy", "pillow"]
 
 

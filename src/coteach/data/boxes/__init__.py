@@ -11,6 +11,7 @@ from coteach.data.listing import Listing, ReadOptions, Row, Rows, check_row_coun
 from coteach.data.sources import Source
 from coteach.data.sources.paths import DataPath
 from coteach.data.walk import Tree
+from coteach.errors import FILE_NOT_FOUND
 
 LAYOUTS = COCO, CVAT, VOC, YOLO = "COCO boxes", "CVAT boxes", "Pascal VOC boxes", "YOLO boxes"
 _READERS = {
@@ -63,7 +64,7 @@ def _build_listing(
 
     def iterate_rows() -> Iterator[Row]:
         for box, region, (file, _, name) in zip(boxes, regions, name_boxes(files), strict=True):
-            problem = box.problem or region.problem or ("" if box.path else "file not found")
+            problem = box.problem or region.problem or ("" if box.path else FILE_NOT_FOUND)
             problem = problem or ("" if region.box else "an empty box")
             group = find_roboflow_name(box.image) or box.image
             yield Row(name, Source(box.path, box=region.box), box.label, file.split, group, problem)

@@ -13,7 +13,7 @@ from coteach.data.sources.paths import DataPath
 from coteach.data.splits import SPLITS, find_split
 from coteach.data.tables.base import OUTPUT_COLUMNS, SOURCE_COLUMN, Table
 from coteach.data.tables.label_studio import AnnotationTable
-from coteach.errors import CoteachError, UnreadableImageError, format_parameter
+from coteach.errors import FILE_NOT_FOUND, CoteachError, UnreadableImageError, format_parameter
 
 
 def read_listing(path: DataPath, options: ReadOptions) -> Listing | None:
@@ -95,9 +95,7 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
                 matches = files[split].get(cells[index], [])
                 source = Source(matches[0] if len(matches) == 1 else "")
                 if len(matches) != 1:
-                    problem = (
-                        f"could be any of {len(matches)} files" if matches else "file not found"
-                    )
+                    problem = f"could be any of {len(matches)} files" if matches else FILE_NOT_FOUND
             name, split = name or f"{table.path.name}#{index}", SPLITS.get(split.lower(), "train")
             yield Row(
                 name,
@@ -129,10 +127,7 @@ def _apply_resolutions(
     table: Table, names: list[str], labels: list[str], annotators: list[str]
 ) -> tuple[list[str], list[str], list[str]]:
     """Return the labels, reviewed labels and annotators of a table that `relabel` wrote."""
-    sources, resolved, votes = (
-        table.read_cells(column) if column in table.header else [""] * len(names)
-        for column in OUTPUT_COLUMNS
-    )
+    sources, resolved, votes = map(table.read_optional_cells, OUTPUT_COLUMNS)
     labels, annotators, reviewed, seen = list(labels), list(annotators), [""] * len(names), set()
     for index, (name, source) in enumerate(zip(names, sources, strict=True)):
         if source == "reviewed":

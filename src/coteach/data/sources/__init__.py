@@ -15,7 +15,7 @@ from coteach.data.sources.info import FileInfo
 from coteach.data.sources.parquet import read_embedded
 from coteach.data.sources.ranges import ByteRange, download_ranges
 from coteach.data.sources.store import get_store
-from coteach.errors import UnreadableImageError, summarise_error
+from coteach.errors import FILE_NOT_FOUND, UnreadableImageError, summarise_error
 from coteach.urls import is_url
 
 _container_lock = threading.Lock()
@@ -146,7 +146,7 @@ def _read_container(archive: str, name: str, _info: FileInfo) -> bytes:
 
 def _describe_os_error(error: OSError) -> str:
     if isinstance(error, FileNotFoundError):
-        return "file not found"
+        return FILE_NOT_FOUND
     return f"cannot be read: {error.strerror or summarise_error(error)}"
 
 

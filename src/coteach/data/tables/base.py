@@ -29,6 +29,10 @@ class Table:
         position = self.header.index(column)
         return [record[position].strip() for record in self.records]
 
+    def read_optional_cells(self, column: str) -> list[str]:
+        """Return empty cells if the table lacks `column`."""
+        return self.read_cells(column) if column in self.header else [""] * self.count_rows()
+
     def read_labels(self, column: str) -> list[str]:
         labels = self.read_cells(column)
         if multiline := [label for label in set(labels) if "\n" in label]:

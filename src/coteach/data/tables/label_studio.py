@@ -35,20 +35,17 @@ class AnnotationTable(Table):
     def read_votes(self, column: str) -> list[str]:
         """Return each row's own label, or none if its annotator has given a newer one."""
         labels = super().read_labels(column)
-        annotators = self._read_optional_cells("annotator")
+        annotators = self.read_optional_cells("annotator")
         for rows in self._group_rows():
             newest = {annotators[row]: row for row in reversed(rows) if labels[row]}
             for row in set(rows) - set(newest.values()):
                 labels[row] = ""
         return labels
 
-    def _read_optional_cells(self, column: str) -> list[str]:
-        return self.read_cells(column) if column in self.header else [""] * self.count_rows()
-
     def _group_rows(self) -> list[list[int]]:
         """Return the row indices of each task, newest first."""
         created, updated, annotation_ids = map(
-            self._read_optional_cells, ("created_at", "updated_at", "annotation_id")
+            self.read_optional_cells, ("created_at", "updated_at", "annotation_id")
         )
         task_ids = self.read_cells(next(c for c in _TASK_ID_COLUMNS if c in self.header))
         by_task = defaultdict(list)

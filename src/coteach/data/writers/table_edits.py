@@ -31,10 +31,7 @@ def plan_edits(
     usable = Counter((row.name, row.split) for row in rows if not row.problem)
     has_votes = RESOLVED_COLUMN in table.header or max(usable.values(), default=0) > 1
     renamed = {row.name for row in rows if row.label in renames}
-    sources, votes = (
-        table.read_cells(column) if column in table.header else [""] * len(rows)
-        for column in (SOURCE_COLUMN, VOTE_COLUMN)
-    )
+    sources, votes = map(table.read_optional_cells, (SOURCE_COLUMN, VOTE_COLUMN))
     edits: list[Edit] = []
     for row, source, vote in zip(rows, sources, votes, strict=True):
         change = changes.get(row.name)
