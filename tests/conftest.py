@@ -15,7 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import CLASSES, write_class_directories
 
-pytest.register_assert_rewrite("support.review")
+pytest.register_assert_rewrite("support.exports", "support.review")
 
 settings.register_profile(
     "quick",
@@ -111,6 +111,21 @@ def photos(tmp_path_factory):
     root = tmp_path_factory.mktemp("data") / "photos"
     write_class_directories(root)
     return root
+
+
+@pytest.fixture(scope="module")
+def few_photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data") / "photos"
+    write_class_directories(root, 20)
+    return root
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """Images that a test may change, inside its project."""
+    monkeypatch.chdir(tmp_path)
+    write_class_directories(tmp_path / "data", per_class=12)
+    return tmp_path / "data"
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,6 @@
 import pytest
-from support import write_class_directories
 
 import coteach
-
-
-@pytest.fixture
-def data(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_class_directories(tmp_path / "data", per_class=12)
-    return tmp_path / "data"
 
 
 @pytest.fixture

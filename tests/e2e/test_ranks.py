@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support import format_flags, have_same_weights, write_class_directories
+from support import format_flags, have_same_weights
 from support.forking import needs_fork, run_on_ranks
 from support.ranks import run_three_rank_cases, run_two_rank_cases
 from support.training import run_torchrun
@@ -47,14 +47,7 @@ coteach.cli.main()
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    root = tmp_path_factory.mktemp("data") / "photos"
-    write_class_directories(root, 20)
-    return root
-
-
-@pytest.fixture(scope="module")
-def two_ranks(data, tiny, finetune, tmp_path_factory):
+def two_ranks(few_photos, tiny, finetune, tmp_path_factory):
     """The output directories of one process and of two ranks."""
     directories = [tmp_path_factory.mktemp(name) for name in ("one", "two")]
     with pytest.MonkeyPatch.context() as patches:
@@ -65,18 +58,18 @@ def two_ranks(data, tiny, finetune, tmp_path_factory):
                 Path(os.environ["COTEACH_CACHE"], "backbones")
             )
         patches.setenv("COTEACH_CACHE", str(directories[0] / "cache"))
-        run_two_rank_cases(data, directories[0], tiny, finetune)
+        run_two_rank_cases(few_photos, directories[0], tiny, finetune)
         patches.setenv("COTEACH_CACHE", str(directories[1] / "cache"))
-        run_on_ranks(2, run_two_rank_cases, data, directories[1], tiny, finetune)
+        run_on_ranks(2, run_two_rank_cases, few_photos, directories[1], tiny, finetune)
     return directories
 
 
 @pytest.fixture(scope="module")
-def three_ranks(data, finetune, tmp_path_factory):
+def three_ranks(few_photos, finetune, tmp_path_factory):
     """The output directories of one process and of three ranks."""
     one, three = (tmp_path_factory.mktemp(name) for name in ("one", "three"))
-    run_three_rank_cases(data, one, finetune)
-    run_on_ranks(3, run_three_rank_cases, data, three, finetune)
+    run_three_rank_cases(few_photos, one, finetune)
+    run_on_ranks(3, run_three_rank_cases, few_photos, three, finetune)
     return one, three
 
 
@@ -108,11 +101,11 @@ def test_compare_runs_on_two_ranks_as_on_one(two_ranks):
         assert_same_losses(two, one)
 
 
-def test_two_ranks_adapt_and_cascade_as_one_does(two_ranks, data):
+def test_two_ranks_adapt_and_cascade_as_one_does(two_ranks, few_photos):
     one, two = (coteach.load(directory / "adapted") for directory in two_ranks)
     assert one.record.is_adapted and have_same_weights(one.directory, two.directory)
-    pixels = torch.tensor(one.preprocessing((data / "red/0-1.png").read_bytes())[None])
-    expected = one.predict(data / "red/0-1.png")[0].confidence
+    pixels = torch.tensor(one.preprocessing((few_photos / "red/0-1.png").read_bytes())[None])
+    expected = one.predict(few_photos / "red/0-1.png")[0].confidence
     assert one.module()(pixels).max().item() == pytest.approx(expected, abs=0.02)
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import have_same_weights, make_blobs, write_class_directories
+from support import have_same_weights, make_blobs
 from support.training import (
     MICRO_CNN,
     call_with_interruptions,
@@ -57,13 +57,6 @@ def frozen():
         return fit_networks(mode, labels, settings, store)
 
     return create_benchmark(fit, features[120:], true[120:])
-
-
-@pytest.fixture(scope="module")
-def few_photos(tmp_path_factory):
-    root = tmp_path_factory.mktemp("data") / "photos"
-    write_class_directories(root, 20)
-    return root
 
 
 @pytest.fixture(scope="module")

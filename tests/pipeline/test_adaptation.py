@@ -3,12 +3,12 @@
 import os
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 from PIL import Image
 from support import make_blobs, read_rows
+from support.exports import assert_outputs_agree
 from support.training import MICRO_CNN
 
 import coteach
@@ -81,13 +81,7 @@ def test_a_run_adapts_where_that_helps_the_model_and_the_audit(run, data, tmp_pa
 
 
 def test_predict_the_export_and_the_module_agree(run, data, tmp_path):
-    predictions = run.predict(data / "test/0")
-    pixels = np.stack([Image.open(p.image) for p in predictions])
-    session = onnxruntime.InferenceSession(run.export(tmp_path / "model.onnx"))
-    (exported,) = session.run(None, {"pixels": pixels})
-    assert exported.max(1) == pytest.approx([p.confidence for p in predictions], abs=1e-3)
-    differences = np.abs(run.module()(torch.from_numpy(pixels)).detach().numpy() - exported)
-    assert np.quantile(differences, 0.9) < 0.02  # The graph is in int8.
+    assert_outputs_agree(run, run.module(), data / "test/0", tmp_path / "model.onnx")
 
 
 def test_a_retrain_after_review_keeps_the_adapter(run, data, tmp_path, caplog):

@@ -3,12 +3,11 @@
 import shutil
 
 import numpy as np
-import onnxruntime
 import pytest
-import torch
 from PIL import Image
 from support import make_blobs, read_rows
 from support.backbones import load_shallow_weights, save_shallow_backbone
+from support.exports import assert_outputs_agree
 
 import coteach
 from coteach.auditing.cascade import MAX_SHARE, fit_gate, fit_imputation
@@ -87,16 +86,10 @@ def test_imputed_columns_have_no_part_in_outliers_or_copies():
 
 
 def test_predict_the_export_and_the_module_agree(run, data, tmp_path):
-    predictions = run.predict(data / "test/0")
-    pixels = np.stack([Image.open(p.image) for p in predictions])
-    session = onnxruntime.InferenceSession(run.export(tmp_path / "model.onnx"))
-    (exported,) = session.run(None, {"pixels": pixels})
-    assert exported.max(1) == pytest.approx([p.confidence for p in predictions], abs=1e-3)
     module, counts = run.module(), []
     module[0].large.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0])))
-    differences = np.abs(module(torch.from_numpy(pixels)).detach().numpy() - exported)
-    assert np.quantile(differences, 0.9) < 0.02  # The graph is in int8.
-    assert 0.1 < sum(counts) / len(pixels) < 1.4 * MAX_SHARE
+    image_count = assert_outputs_agree(run, module, data / "test/0", tmp_path / "model.onnx")
+    assert 0.1 < sum(counts) / image_count < 1.4 * MAX_SHARE
 
 
 def test_a_retrain_and_the_resolved_settings_keep_the_cascade(run, data, tmp_path):

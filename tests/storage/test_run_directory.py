@@ -7,17 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
-from support import format_flags, run_cli, save_image, write_class_directories, write_table
+from support import format_flags, run_cli, save_image, write_table
 from support.decisions import list_rows
 
 import coteach
-
-
-@pytest.fixture
-def data(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_class_directories(tmp_path / "data", per_class=12)
-    return tmp_path / "data"
 
 
 @pytest.fixture
