@@ -28,6 +28,7 @@ from coteach.auditing.outliers import OutlierModel, fit_outlier_model
 from coteach.auditing.posterior import PosteriorEstimate
 from coteach.auditing.spot_check import Interval
 from coteach.auditing.votes import apply_votes, reconcile_copies
+from coteach.auditing.zero_shot import ZeroShot, fit_zero_shot
 from coteach.errors import CoteachError
 from coteach.files import expand_path
 
@@ -72,6 +73,7 @@ class LabelAuditor:
         *,
         probabilities: Any = None,
         classes: Any = None,
+        class_embeddings: Any = None,
         ordered: bool = False,
         votes: Mapping[int, Sequence[int]] | None = None,
         annotations: Sequence[tuple[int, Any, Any]] = (),
@@ -86,6 +88,9 @@ class LabelAuditor:
             groups: N values. Rows with one value are never evidence for each other's labels.
             probabilities: (N, classes), out of sample. They replace the built-in classifiers.
             classes: The classes, in order. The default is the sorted labels.
+            class_embeddings: (classes, D): a unit vector for each class in the space of `features`,
+                such as a CLIP model's embedding of its name. The labels decide their weight. They
+                are not used beside `probabilities`.
             ordered: Whether `classes` is an ordinal scale, such as grades.
             votes: By row index, the class indices of a row that was labelled several times.
             annotations: (row index, annotator, label) for every vote, instead of `votes`.
@@ -117,6 +122,11 @@ class LabelAuditor:
         self.groups_ = merge_groups(groups, scenes)
         if index is None or probabilities is not None:
             probabilities = inputs.convert_probabilities(probabilities, len(labels), len(classes))
+        zero_shot = None
+        if index and probabilities is None and class_embeddings is not None:
+            shape = len(classes), index.scaled.shape[1]
+            embeddings = inputs.convert_matrix(class_embeddings, "class_embeddings", *shape)
+            zero_shot = fit_zero_shot(index, embeddings, labels, self.groups_)
         problem = AuditProblem(
             index=index,
             probabilities=probabilities,
@@ -127,6 +137,7 @@ class LabelAuditor:
             is_ordered=ordered,
             config=self.config,
             seed=self.seed,
+            zero_shot=zero_shot,
         )
         estimate, references = fit_posterior(problem)
         self.held_out_predicted_ = classes[estimate.held_out_predicted]
@@ -161,6 +172,7 @@ class LabelAuditor:
             informed=estimate.informed,
             trusted=observed.reviewed >= 0,
             reviewed=np.full(len(labels), -1),
+            zero_shot=zero_shot,
         )
         return self.update({})
 
@@ -237,6 +249,17 @@ class LabelAuditor:
             CoteachError: The auditor is not fitted.
         """
         return self._get_state().outliers
+
+    def get_zero_shot_classifier(self) -> ZeroShot | None:
+        """Return the classifier of scaled features that `class_embeddings` gave.
+
+        Returns:
+            The classifier, or None if `fit` had no embeddings or they do not predict the labels.
+
+        Raises:
+            CoteachError: The auditor is not fitted.
+        """
+        return self._get_state().zero_shot
 
     def rename_classes(self, classes: Any) -> Self:
         """Return a copy with other class names, and only the attributes that `save` stores.

@@ -34,7 +34,7 @@ class FeatureModels:
         self, index: FeatureIndex, groups: np.ndarray, config: AuditConfig, seed: int
     ) -> None:
         features, is_labelled = index.scaled, groups >= 0
-        self.labelled_count = int(is_labelled.sum())
+        self.features, self.labelled_count = features, int(is_labelled.sum())
         landmarks = _select_landmarks(index, config, seed)
         self.kernel_ridge = HeldOutRidge(features, groups, landmarks, config.ridge_penalty)
         penalty = config.covariance_shrinkage * (self.labelled_count + features.shape[1])

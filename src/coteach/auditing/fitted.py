@@ -18,6 +18,7 @@ from coteach.auditing.posterior import PosteriorModel
 from coteach.auditing.scaling import Scaling
 from coteach.auditing.sources import NewFeatures, NewRows, list_sources
 from coteach.auditing.spot_check import Interval
+from coteach.auditing.zero_shot import ZeroShot
 from coteach.errors import CoteachError
 
 
@@ -78,6 +79,7 @@ class FittedAudit:
     informed: bool
     trusted: np.ndarray  # reviewed before `fit`
     reviewed: np.ndarray  # by `update`
+    zero_shot: ZeroShot | None = None
 
     def score_samples(self, features: Any, labels: Any, probabilities: Any) -> SampleScores:
         references, config = self.references, self.config
@@ -103,7 +105,12 @@ class FittedAudit:
 
         labels = np.full(len(copy_of), None) if labels is None else labels
         labels = inputs.encode_labels(labels, self.classes)[0]
-        sources = list_sources(config, has_probabilities=not references, is_ordered=self.is_ordered)
+        sources = list_sources(
+            config,
+            has_probabilities=not references,
+            is_ordered=self.is_ordered,
+            zero_shot=self.zero_shot,
+        )
         posterior, _, predicted = self.model.predict(sources, new_rows, labels)
         log_odds, others = split_by_label(posterior, labels)
         if self.informed:

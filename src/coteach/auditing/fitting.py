@@ -14,6 +14,7 @@ from coteach.auditing.index import FeatureIndex
 from coteach.auditing.neighbours import Neighbours
 from coteach.auditing.posterior import PosteriorEstimate, estimate_posterior
 from coteach.auditing.sources import LogitSource, NewFeatures, NewRows, TrainingRows, list_sources
+from coteach.auditing.zero_shot import ZeroShot
 
 MAX_FITTED_ROWS, MAX_FITTED_CELLS = 2**17, 50_000_000  # cells: rows × classes
 MIN_ROWS_PER_CLASS = 50
@@ -33,11 +34,15 @@ class AuditProblem:
     is_ordered: bool
     config: AuditConfig
     seed: int
+    zero_shot: ZeroShot | None = None
 
     def list_sources(self) -> list[LogitSource]:
         has_probabilities = self.probabilities is not None
         return list_sources(
-            self.config, has_probabilities=has_probabilities, is_ordered=self.is_ordered
+            self.config,
+            has_probabilities=has_probabilities,
+            is_ordered=self.is_ordered,
+            zero_shot=self.zero_shot,
         )
 
 

@@ -23,7 +23,13 @@ from coteach.auditing.config import AuditConfig
 from coteach.auditing.em import EmState, Hypothesis, ObservedLabels, fit_plain_model, run_em
 from coteach.auditing.noise_model import NoiseModel
 from coteach.auditing.pooling import Pooling, Posteriors, compute_overlaps, fit_pooling
-from coteach.auditing.sources import LogitSource, NewRows, TrainingRows, predict_sources
+from coteach.auditing.sources import (
+    FixedSource,
+    LogitSource,
+    NewRows,
+    TrainingRows,
+    predict_sources,
+)
 from coteach.auditing.spot_check import Interval
 
 MAX_DEPENDENT_CLASSES = 256  # That hypothesis's cost grows with the square of the class count.
@@ -110,8 +116,8 @@ def estimate_posterior(
     evidence_weight = _compute_evidence_weight(logits, pred_probs, labels)
     informed = evidence_weight > 0
     merger = ClassMerger(np.arange(class_count), np.arange(class_count))
-    # The user's probabilities and the grades of ordered classes have no merged form.
-    if informed and rows.probabilities is None and not rows.is_ordered:
+    # The user's probabilities, grades and class embeddings have no merged form.
+    if informed and not any(isinstance(source, FixedSource) for source in sources):
         merger = _build_merger(
             find_same_classes(pred_probs, logits.logits, labels, config.min_z_score), labels
         )

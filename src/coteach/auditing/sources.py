@@ -16,6 +16,7 @@ from coteach.auditing.config import AuditConfig
 from coteach.auditing.discriminant import derive_discriminant
 from coteach.auditing.feature_models import FeatureModels, References, weigh_neighbours
 from coteach.auditing.neighbours import Neighbours
+from coteach.auditing.zero_shot import ZeroShot
 
 # What `predict` needs from one fit. The keys are stored, and must be unique among the sources.
 type Coefficients = dict[str, np.ndarray]
@@ -237,8 +238,27 @@ class OrdinalSource(FixedSource):
         return np.asarray(-((grades - (probabilities @ grades)[:, None]) ** 2))
 
 
+@dataclass(frozen=True, kw_only=True)
+class ZeroShotSource(FixedSource):
+    """The similarity of the features to each class's embedding."""
+
+    name = "zero_shot"
+    classifier: ZeroShot
+
+    def compute_logits(self, rows: TrainingRows | NewRows, fit: Fit) -> np.ndarray:
+        if isinstance(rows, TrainingRows):
+            assert rows.models
+            return self.classifier.compute_logits(rows.models.features)
+        assert rows.features
+        return self.classifier.compute_logits(rows.features.scaled)
+
+
 def list_sources(
-    config: AuditConfig, *, has_probabilities: bool, is_ordered: bool
+    config: AuditConfig,
+    *,
+    has_probabilities: bool,
+    is_ordered: bool,
+    zero_shot: ZeroShot | None = None,
 ) -> list[LogitSource]:
     """Return the sources of an audit. The first one sets the scale of the others' logits.
 
@@ -262,6 +282,8 @@ def list_sources(
     if is_ordered:  # On the discriminant, it inherits that leakage.
         share, base = config.ordinal_share, sources[1].name
         sources.append(OrdinalSource(config, share, is_evidence=has_probabilities, base=base))
+    if zero_shot:
+        sources.append(ZeroShotSource(config, zero_shot.share, classifier=zero_shot))
     return sources
 
 
