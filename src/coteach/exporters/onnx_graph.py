@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
 
 from coteach import cache
 from coteach.auditing.outliers import OutlierModel
-from coteach.inference.engines import JOINED_OUTPUT, OUTLIER_PREFIX, OUTLIER_SCORE
+from coteach.exporters.onnx_outliers import add_outlier_score
 from coteach.models.graphs import OPSET, add_node, trace_backbone
 from coteach.models.network import Ensemble, Scaler
 from coteach.progress import logger
@@ -50,7 +49,7 @@ def build_frozen_graph(
     scaled = _add_scaler(model.graph, ensemble.scaler)
     _add_heads(model.graph, ensemble, [scaled] * len(ensemble.networks))
     if outliers:
-        _add_outlier_score(model.graph, outliers, scaled)
+        add_outlier_score(model.graph, outliers, scaled)
     return model
 
 
@@ -114,35 +113,6 @@ def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) ->
     shape = ["batch", networks[0].classifier.out_features]
     graph.output[0].CopyFrom(
         helper.make_tensor_value_info("probabilities", onnx.TensorProto.FLOAT, shape)
-    )
-
-
-def _add_outlier_score(graph: onnx.GraphProto, model: OutlierModel, scaled: str) -> None:
-    """Append `OutlierModel.compute_scores` for the predicted class. The graph keeps its single
-    output; `predict` and `export` each declare the additional output that they need."""
-
-    def add_float_node(operator: str, *inputs: Any, **attributes: Any) -> str:
-        values = [v if isinstance(v, str) else np.asarray(v, np.float32) for v in inputs]
-        return add_node(graph, operator, *values, prefix=OUTLIER_PREFIX, **attributes)
-
-    whitened, means = add_float_node("MatMul", scaled, model.metric.whitening), model.metric.means
-    similarities = add_float_node("Gemm", whitened, means, -(means**2).sum(1) / 2, transB=1)
-    nearest = add_float_node("ArgMax", similarities, axis=1, keepdims=0)
-    residual = add_float_node("Sub", whitened, add_float_node("Gather", means, nearest))
-    distance = add_node(graph, "ReduceL2", residual, torch.tensor([1]), prefix=OUTLIER_PREFIX)
-
-    def standardise(classes: str) -> str:
-        median, spread = (
-            add_float_node("Gather", v[:, None], classes) for v in (model.medians, model.spreads)
-        )
-        return add_float_node("Div", add_float_node("Sub", distance, median), spread)
-
-    scores = map(
-        standardise, (nearest, add_float_node("ArgMax", "probabilities", axis=1, keepdims=0))
-    )
-    graph.node.append(helper.make_node("Min", list(scores), [OUTLIER_SCORE]))
-    graph.node.append(
-        helper.make_node("Concat", ["probabilities", OUTLIER_SCORE], [JOINED_OUTPUT], axis=1)
     )
 
 
