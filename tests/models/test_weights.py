@@ -165,14 +165,20 @@ def test_a_name_without_its_tag_has_the_same_pin(monkeypatch):
 def test_the_cache_is_shared_with_the_standard_client(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)
     monkeypatch.setitem(weights.PINS, "pinned", Pin("d" * 40, SHA256))  # at another commit
-    hub.files["timm/tower/model.safetensors"] = CONTENT
-    for name in ("pinned", "tower", "test_vit.r160_in1k"):
+    for name in ("pinned", "test_vit.r160_in1k"):
         expected = huggingface_hub.hf_hub_download(f"timm/{name}", "model.safetensors")
         hub.requests.clear()
         assert resolve_weights(name).samefile(expected) and hub.requests == []
     path = resolve_weights("hf-hub:owner/model")
     assert path.samefile(huggingface_hub.try_to_load_from_cache("owner/model", path.name))
     assert huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+def test_an_unverified_copy_of_a_tower_in_the_shared_cache_is_ignored(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)
+    hub.files["timm/tower/model.safetensors"] = safetensors.numpy.save({"weight": np.zeros(3)})
+    huggingface_hub.hf_hub_download("timm/tower", "model.safetensors")
+    check_resolution("tower")
 
 
 def test_a_file_system_without_symbolic_links(hub, monkeypatch):

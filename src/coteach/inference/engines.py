@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from coteach.data.sources import Source
 from coteach.errors import UnreadableImageError
 from coteach.loaders.decoding import Item, decode_item, prefetch_items
 from coteach.parallel import count_compute_threads, map_ordered
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 Outcome = np.ndarray | UnreadableImageError
 
@@ -35,20 +38,8 @@ class OnnxEngine:
     def __init__(
         self, graph: bytes | Path, image_count: int, thread_count: int | None = None
     ) -> None:
-        import onnxruntime
-
         self.thread_count = thread_count or count_compute_threads()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = max(1, self.thread_count // max(image_count, 1))
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.log_severity_level = 4
-        self.session = onnxruntime.InferenceSession(
-            graph,
-            options,
-            ["CPUExecutionProvider"],
-            # Whether it applies depends on the other readouts, and it changes the rounding.
-            disabled_optimizers=["SkipLayerNormFusion"],
-        )
+        self.session = create_session(graph, max(1, self.thread_count // max(image_count, 1)))
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return np.asarray(self.session.run(None, {"pixels": np.ascontiguousarray(pixels)})[-1])
@@ -64,6 +55,23 @@ class OnnxEngine:
             return list(self(preprocessing.crop_centre(pixels)[None]))
 
         return map_ordered(process_item, prefetch_items(sources), thread_count=self.thread_count)
+
+
+def create_session(graph: bytes | Path, thread_count: int) -> "onnxruntime.InferenceSession":
+    """Return a CPU session in which each call uses `thread_count` threads."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(
+        graph,
+        options,
+        ["CPUExecutionProvider"],
+        # Whether it applies depends on the other readouts, and it changes the rounding.
+        disabled_optimizers=["SkipLayerNormFusion"],
+    )
 
 
 def append_output(graph: bytes, name: str) -> bytes:

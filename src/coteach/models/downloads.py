@@ -7,7 +7,7 @@ passes `HF_HUB_ETAG_TIMEOUT` unchecked to the socket, where a large value overfl
 import io
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,7 +22,7 @@ from huggingface_hub.utils import (
     parse_ratelimit_headers,
 )
 
-from coteach.errors import format_parameter, summarise_error
+from coteach.errors import summarise_error
 from coteach.models.hub_cache import is_intact
 from coteach.progress import logger, show_bar
 
@@ -37,6 +37,10 @@ class ByteRange(NamedTuple):
     start: int
     end: int  # exclusive
     is_on_hub: bool = True  # The user's token is sent to the hub only.
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 def fetch_metadata(repository: str, filename: str, revision: str) -> tuple[str, str, ByteRange]:
@@ -66,32 +70,37 @@ def download_url(url: str, path: Path) -> None:
         return int(response.headers["Content-Length"])
 
     size = _call_with_retries(fetch_size, CONNECTION_ERRORS)
-    download_file(ByteRange(url, 0, size, is_on_hub=False), path, None)
+    download_file([ByteRange(url, 0, size, is_on_hub=False)], path, None)
 
 
-def download_file(source: ByteRange, path: Path, sha256: str | None, prefix: bytes = b"") -> None:
-    """Write `prefix` and then `source` to `path`, unless another process has just done so.
+def download_file(
+    sources: Sequence[ByteRange], path: Path, sha256: str | None, prefix: bytes = b""
+) -> None:
+    """Write `prefix` and then `sources` to `path`, unless another process has just done so.
     An interrupted download leaves NAME.incomplete, from which the next call resumes."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    url, size = sources[0].url, sum(source.size for source in sources)
     partial_path = path.with_name(f"{path.name}.incomplete")
     with filelock.FileLock(path.with_name(f"{path.name}.lock")):
         if is_intact(path, sha256):
             return
-        if (size := source.end - source.start) >= 10**6:
-            logger.info(f"Downloading {size / 1e6:.0f} MB of {source.url} (once).")
+        if size >= 10**6:
+            logger.info(f"Downloading {size / 1e6:.0f} MB of {url} (once).")
         for _ in range(2):  # The second attempt starts from an empty file.
             with partial_path.open("ab") as file:
                 file.write(prefix[file.tell() :])
-                offset = source.start + file.tell() - len(prefix)
-                with show_bar("Downloading bytes", source.end - offset) as advance:
-                    _copy_range(source._replace(start=offset), file, advance)
+                skip_bytes = file.tell() - len(prefix)
+                with show_bar("Downloading bytes", size - skip_bytes) as advance:
+                    for source in sources:
+                        _copy_range(source._replace(start=source.start + skip_bytes), file, advance)
+                        skip_bytes = max(skip_bytes - source.size, 0)
                 file.flush()
                 os.fsync(file.fileno())
             if is_intact(partial_path, sha256):
                 partial_path.replace(path)
                 return
             partial_path.unlink()
-    raise OSError(f"the download of {source.url} does not have the SHA-256 {sha256}")
+    raise OSError(f"the download of {url} does not have the SHA-256 {sha256}")
 
 
 def read_range(source: ByteRange) -> bytes:
@@ -99,8 +108,9 @@ def read_range(source: ByteRange) -> bytes:
     return buffer.getvalue()
 
 
-def describe_failure(error: Exception) -> str:
-    """The cause of a failed download, with a remedy where there is one."""
+def describe_failure(error: Exception, alternative: str = "") -> str:
+    """The cause of a failed download, with a remedy where there is one. `alternative` is a
+    remedy that needs no network."""
     if isinstance(error, HfHubHTTPError):
         response = error.response
         status = f"HTTP {response.status_code} {response.reason_phrase}"
@@ -111,10 +121,8 @@ def describe_failure(error: Exception) -> str:
     if isinstance(error, CONNECTION_ERRORS):
         is_offline = isinstance(error, OfflineModeIsEnabled)
         cause = "HF_HUB_OFFLINE is set" if is_offline else summarise_error(error)
-        return (
-            f"{cause}; connect to the network once, or pass {format_parameter('backbone')} a "
-            "weights file for the architecture"
-        )
+        remedy = "connect to the network once"
+        return f"{cause}; {remedy}, or {alternative}" if alternative else f"{cause}; {remedy}"
     return str(error) if isinstance(error, OSError) else summarise_error(error)
 
 

@@ -5,17 +5,15 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
 
 from coteach.errors import CoteachError, summarise_error
+from coteach.models.onnx_builder import OPSET
+from coteach.models.onnx_builder import add_node as add_node
 from coteach.models.trunk import Backbone
 
-OPSET = 20
 MAX_EMBEDDED_BYTES = 2**31 - 2**25  # Protobuf's limit of 2 GiB, minus 32 MiB for the nodes.
 
 
@@ -58,24 +56,6 @@ def trace_module(
         part.ClearField("metadata_props")  # It holds stack traces, with local paths.
     graph.ClearField("value_info")
     return model
-
-
-def add_node(
-    graph: onnx.GraphProto,
-    operator: str,
-    *inputs: str | np.ndarray | torch.Tensor,
-    prefix: str = "heads/",
-    **attributes: Any,
-) -> str:
-    """Append a node and return the name of its output. Array inputs become initialisers."""
-    output = f"{prefix}{len(graph.node)}"
-    names = [value if isinstance(value, str) else f"{output}/{n}" for n, value in enumerate(inputs)]
-    for name, value in zip(names, inputs, strict=True):
-        if not isinstance(value, str):
-            array = value.detach().numpy() if isinstance(value, torch.Tensor) else value
-            graph.initializer.append(numpy_helper.from_array(array, name))
-    graph.node.append(helper.make_node(operator, names, [output], **attributes))
-    return output
 
 
 @contextlib.contextmanager

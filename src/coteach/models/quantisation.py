@@ -1,23 +1,21 @@
 """Dynamic int8 quantisation of a backbone's graph.
 
-The nodes are those of ONNX Runtime's `quantize_dynamic`, which it fuses. That function holds
-several copies of the weights at once, over 2 GB for a ViT-B, and cannot scale by token.
+ONNX Runtime's `quantize_dynamic` holds several copies of the weights at once, over 2 GB for a
+ViT-B, and cannot scale by token.
 """
 
-import functools
 from collections.abc import Container
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 
 from coteach.inference.engines import OnnxEngine
-from coteach.models.graphs import add_node
+from coteach.models.onnx_builder import GraphBuilder
 
 # The limit on the probe images' median feature error, relative to the features' deviation. Rounding
 # changes which tokens of a ViT-B are activation outliers, so one image's error varies by processor.
 MAX_RELATIVE_ERROR = 0.3
-MAX_WEIGHT = 64  # Larger int8 weights overflow on processors without VNNI.
 
 
 def try_quantise_graph(
@@ -47,7 +45,8 @@ def quantise_graph(model: onnx.ModelProto, per_token: bool = False) -> bytes | N
     weights = {tensor.name: tensor for tensor in model.graph.initializer if len(tensor.dims) == 2}
     if not any(_is_linear_layer(node, weights) for node in model.graph.node):
         return None
-    quantised = onnx.ModelProto(
+    builder = GraphBuilder("token" if per_token else "tensor", prefix="int8/")
+    quantised = builder.model = onnx.ModelProto(
         ir_version=model.ir_version,
         opset_import=model.opset_import,
         functions=model.functions,
@@ -58,7 +57,8 @@ def quantise_graph(model: onnx.ModelProto, per_token: bool = False) -> bytes | N
     result = quantised.graph
     for node in model.graph.node:
         if _is_linear_layer(node, weights):
-            _add_int8_layer(result, node, numpy_helper.to_array(weights[node.input[1]]), per_token)
+            builder.add_product(node.input[0], numpy_helper.to_array(weights[node.input[1]]))
+            result.node[-1].output[0] = node.output[0]
         else:
             result.node.append(node)
     used = {name for node in result.node for name in node.input}
@@ -68,23 +68,3 @@ def quantise_graph(model: onnx.ModelProto, per_token: bool = False) -> bytes | N
 
 def _is_linear_layer(node: onnx.NodeProto, weights: Container[str]) -> bool:
     return node.op_type == "MatMul" and node.input[1] in weights
-
-
-def _add_int8_layer(
-    graph: onnx.GraphProto, node: onnx.NodeProto, weights: np.ndarray, per_token: bool
-) -> None:
-    add, inputs = functools.partial(add_node, graph, prefix="int8/"), node.input[0]
-    scales = np.abs(weights).max(0) / MAX_WEIGHT
-    scales[scales < np.finfo(np.float32).tiny] = 1
-    if per_token:
-        maxima = add("ReduceMax", add("Abs", inputs), np.array([-1]))
-        maxima = add("Max", maxima, np.array(1e-12, np.float32))
-        inputs = add("Div", inputs, maxima)
-    values = add("DynamicQuantizeLinear", inputs)
-    graph.node[-1].output.extend([scale := f"{values}/scale", zero := f"{values}/zero"])
-    integers, zeros = (weights / scales).round().astype(np.int8), np.zeros_like(scales, np.int8)
-    product = add("Cast", add("MatMulInteger", values, integers, zero, zeros), to=TensorProto.FLOAT)
-    product = add("Mul", product, add("Mul", scale, scales))
-    if per_token:
-        add("Mul", product, maxima)
-    graph.node[-1].output[0] = node.output[0]

@@ -7,18 +7,22 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
 from coteach.config.settings import DINOV2_BASE, DINOV2_SMALL, SIGLIP2_BASE
-from coteach.errors import CoteachError, WeightsError, build_unknown_name_error
+from coteach.errors import CoteachError, WeightsError, build_unknown_name_error, format_parameter
 from coteach.models import hub_cache
+
+if TYPE_CHECKING:
+    from coteach.models.checkpoints import RemoteTensor
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 SAFETENSORS_FILENAME = "model.safetensors"
 OPEN_CLIP_FILENAME = "open_clip_model.safetensors"
+IMAGE_TOWER_PREFIX = "visual.trunk."
 
 
 class Pin(NamedTuple):
@@ -58,7 +62,7 @@ def resolve_weights(name: str) -> Path | None:
     """
     if (path := Path(name)).is_file():
         return path
-    with _translate_errors(f"cannot load the weights of {name}"):
+    with translate_errors(f"cannot load the weights of {name}", _format_offline_remedy()):
         if name.startswith(HUB_PREFIXES):
             config = read_hub_config(name)[1]
             filename = config.get("pretrained_cfg", config).get("hf_hub_filename")
@@ -71,7 +75,7 @@ def resolve_weights(name: str) -> Path | None:
 def read_hub_config(name: str) -> tuple[Path, dict[str, Any]]:
     """Return the local path and the content of the config.json of `hf-hub:OWNER/NAME`."""
     hub_id = name.partition(":")[2]
-    with _translate_errors(f"cannot download the config.json of {name}"):
+    with translate_errors(f"cannot download the config.json of {name}", _format_offline_remedy()):
         path = _resolve_hub_file(hub_id, ["config.json"])
         if (config := _try_read_json(path)) is None:  # It has no SHA-256 to reveal damage.
             path.resolve().unlink()
@@ -103,25 +107,36 @@ def check_timm_name(name: str) -> None:
     raise build_unknown_name_error("backbone", name, [*PAPER_BACKBONES, *timm.list_pretrained()])
 
 
-def _resolve_pinned(name: str) -> Path:
-    pin, repository = PINS[name], f"timm/{name}"
-    if pin.open_clip_repository is None:
-        path = hub_cache.find_file_by_digest(repository, SAFETENSORS_FILENAME, pin.sha256)
-        return path or _download_hub_file(
-            repository, SAFETENSORS_FILENAME, pin.revision, pin.sha256
-        )
-    if path := hub_cache.find_file(repository, SAFETENSORS_FILENAME, "main"):
-        return path  # timm's own copy of the tower
-    directory = Path(constants.HF_ASSETS_CACHE).expanduser().absolute() / "coteach"
-    path = (
-        directory / pin.open_clip_repository.replace("/", "--") / "default/image_tower.safetensors"
-    )
-    if not hub_cache.is_intact(path, pin.sha256):
-        from coteach.models.downloads import fetch_metadata
-        from coteach.models.image_tower import download_tower
+def resolve_pinned_file(repository: str, filename: str, revision: str, sha256: str) -> Path:
+    path = hub_cache.find_file_by_digest(repository, filename, sha256)
+    return path or _download_hub_file(repository, filename, revision, sha256)
 
-        *_, checkpoint = fetch_metadata(pin.open_clip_repository, OPEN_CLIP_FILENAME, pin.revision)
-        download_tower(checkpoint, path, pin.sha256)
+
+def get_assets_directory(name: str) -> Path:
+    """The directory for the parts of the OpenCLIP checkpoint of the pinned backbone `name`."""
+    root = Path(constants.HF_ASSETS_CACHE).expanduser().absolute() / "coteach"
+    return root / str(PINS[name].open_clip_repository).replace("/", "--") / "default"
+
+
+def list_checkpoint_tensors(name: str, prefix: str) -> dict[str, "RemoteTensor"]:
+    """Fetch the header of the OpenCLIP checkpoint of the pinned backbone `name`."""
+    from coteach.models.checkpoints import list_tensors
+    from coteach.models.downloads import fetch_metadata
+
+    pin = PINS[name]
+    *_, checkpoint = fetch_metadata(str(pin.open_clip_repository), OPEN_CLIP_FILENAME, pin.revision)
+    return list_tensors(checkpoint, prefix)
+
+
+def _resolve_pinned(name: str) -> Path:
+    pin = PINS[name]
+    if pin.open_clip_repository is None:
+        return resolve_pinned_file(f"timm/{name}", SAFETENSORS_FILENAME, pin.revision, pin.sha256)
+    path = get_assets_directory(name) / "image_tower.safetensors"
+    if not hub_cache.is_intact(path, pin.sha256):
+        from coteach.models.checkpoints import download_tensors
+
+        download_tensors(list_checkpoint_tensors(name, IMAGE_TOWER_PREFIX), path, pin.sha256)
     return path
 
 
@@ -185,8 +200,12 @@ def _download_hub_file(
 
     commit, etag, source = fetch_metadata(repository, filename, revision)
     blob_path = hub_cache.get_repository_directory(repository) / "blobs" / (sha256 or etag)
-    download_file(source, blob_path, sha256 or hub_cache.parse_sha256(etag))
+    download_file([source], blob_path, sha256 or hub_cache.parse_sha256(etag))
     return hub_cache.link_blob(blob_path, filename, commit, revision)
+
+
+def _format_offline_remedy() -> str:
+    return f"pass {format_parameter('backbone')} a weights file for the architecture"
 
 
 def _try_read_json(path: Path) -> Any:
@@ -197,7 +216,8 @@ def _try_read_json(path: Path) -> Any:
 
 
 @contextmanager
-def _translate_errors(message: str) -> Iterator[None]:
+def translate_errors(message: str, offline_remedy: str = "") -> Iterator[None]:
+    """Raise a failure to obtain a file as a WeightsError that starts with `message`."""
     try:
         yield
     except CoteachError:
@@ -205,4 +225,4 @@ def _translate_errors(message: str) -> Iterator[None]:
     except Exception as error:  # The hub's client has no base class for its errors.
         from coteach.models.downloads import describe_failure
 
-        raise WeightsError(f"{message}: {describe_failure(error)}") from error
+        raise WeightsError(f"{message}: {describe_failure(error, offline_remedy)}") from error
