@@ -1,10 +1,12 @@
 """`coteach.audit`: the findings of a run, with no model. It imports torch only to convert a
 backbone, or to use a GPU."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from coteach import progress
 from coteach.api.run import Run, complete_run
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings
@@ -27,6 +29,7 @@ from coteach.storage.directory import check_outside_data, get_default_directory,
 from coteach.storage.identity import build_identity
 
 
+@progress.open_bar()
 def audit(
     data: Data | Any,
     out: str | Path | None = None,
@@ -58,6 +61,7 @@ def audit(
     Raises:
         CoteachError: If the data, an array or a setting is invalid, or if `out` is in use.
     """
+    start_time = time.monotonic()
     settings, out = load_settings(None, config, **overrides), expand_path(out) if out else None
     if not settings.audit or settings.noise or settings.finetune:
         raise UsageError("audit, noise and finetune are settings of train, not of audit")
@@ -72,6 +76,11 @@ def audit(
         raise UsageError(
             f"that run was audited on your own arrays; pass {format_parameter('features')} or "
             f"{format_parameter('probabilities')} again"
+        )
+    if settings.time_limit and (given or reference_run):
+        raise UsageError(
+            f"{format_parameter('time_limit')} is a budget for new features, so it cannot be "
+            "combined with your own arrays or a reference run"
         )
     options = replace(ReadOptions.from_settings(settings), need_images=not given)
     reference = None
@@ -104,7 +113,8 @@ def audit(
             analysis = analyse_arrays(prepared, settings, given, reference)
         else:
             runtime = resolve_runtime(settings.device, settings.precision)
-            analysis = analyse_images(prepared, settings, runtime, reference)
+            analysis = analyse_images(prepared, settings, runtime, reference, start_time)
         results = collect_audit_results(directory, analysis, settings)
+        progress.start_step("Writing the results")
         publish_run(directory, measure_given_data(results, settings, given))
     return complete_run(directory)

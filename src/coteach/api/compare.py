@@ -10,7 +10,7 @@ from coteach import distributed
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings, parse_settings
 from coteach.config.settings import Settings
-from coteach.errors import UsageError
+from coteach.errors import UsageError, format_parameter
 from coteach.files import expand_path
 from coteach.methods import get_method
 from coteach.pipeline.grid import GridRunner
@@ -56,6 +56,8 @@ def compare(
     if overrides.get("audit"):
         raise UsageError("compare writes no labels.csv; use train for the audit")
     base = replace(load_settings(recipe, config, settings, **overrides), audit=False)
+    if base.time_limit:
+        raise UsageError(f"{format_parameter('time_limit')} is for one run of train or audit")
     combinations, options = _expand_grid(vary), _expand_grid(search or {})
     # An invalid last cell must fail before the first one trains.
     methods = [get_method(replace(base, **values).method) for values in combinations]

@@ -23,13 +23,12 @@ def run_demo(out: str | Path | None = None) -> str:
     directory = get_cache_root() / "demo" / "digits"
     planted = write_digits(directory)
     # The small backbone as it is, so that the demo is quick and downloads no other.
-    run = train(directory, out, image_size=IMAGE_SIZE, adapt=False, cascade="none", history=False)
+    run = train(directory, out, image_size=IMAGE_SIZE, cascade="none", history=False)
     with tempfile.TemporaryDirectory() as temporary_path, progress.suppress_messages():
         plain = train(
             directory,
             Path(temporary_path, "plain"),
             image_size=IMAGE_SIZE,
-            adapt=False,
             cascade="none",
             method="ce",
             audit=False,

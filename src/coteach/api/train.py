@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from coteach import distributed
+from coteach import distributed, progress
 from coteach.api.run import Run, complete_run
 from coteach.config.keywords import SettingKeywords
 from coteach.config.loading import load_settings
@@ -15,10 +15,10 @@ from coteach.data.listing import ReadOptions
 from coteach.files import expand_path
 from coteach.pipeline.analyse import Analysis, analyse_images
 from coteach.pipeline.corrections import Corrections
+from coteach.pipeline.planning.draft import resolve_fine_tuned_weights
 from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.read import Data, read_data
 from coteach.pipeline.repeat import resolve_repetition
-from coteach.pipeline.weights import resolve_fine_tuned_weights
 from coteach.progress import logger
 from coteach.storage.migrations.checkpoints import migrate_inputs
 
@@ -62,6 +62,7 @@ def train(
     corrections = own_corrections if corrections is None else corrections
     out, stage1 = (expand_path(path) if path else None for path in (out, stage1))
 
+    @progress.open_bar()
     def run_stages() -> Run:
         options = ReadOptions.from_settings(settings, distributed.map_on_ranks)
         listing = distributed.call_on_all_ranks(read_data, data, options)
@@ -87,10 +88,13 @@ def train(
             template = prepare_template(settings)
             analysis = Analysis(replace(prepared, dataset=dataset), settings.seed)
             if needs_features(settings):
-                analysis = analyse_images(analysis.prepared, feature_settings, runtime)
+                analysis = analyse_images(
+                    analysis.prepared, feature_settings, runtime, start_time=start_time
+                )
             analysis = analysis.reseed(settings)
             store = workspace.attach_store(create_store(workspace.directory, analysis, settings))
             trained = fit_model(analysis, settings, runtime, store)
+            progress.start_step("Writing the results")
             results = collect_model_results(workspace.directory, analysis, settings, trained)
             save_run(workspace.directory, results, trained, template, start_time)
         return complete_run(workspace.directory)

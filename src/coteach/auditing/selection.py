@@ -39,20 +39,6 @@ def select_blocks(
         selected = best
 
 
-def select_candidate(
-    candidates: Sequence[np.ndarray], labels: np.ndarray, groups: np.ndarray
-) -> int:
-    """Return the index of the feature matrix with the fewest held-out errors.
-
-    Systematic mistakes confuse the classes on which two good backbones differ. So each
-    candidate's own audit is run on the labels as corrected by one audit of them all. It counts
-    errors, because a squared error favours tight clusters even where they merge classes.
-    """
-    labels = correct_labels(np.hstack(candidates), labels, groups).labels
-    auditors = (correct_labels(features, labels, groups).auditor for features in candidates)
-    return int(np.argmax([np.mean(a.held_out_predicted_ == labels) for a in auditors]))
-
-
 class Correction(NamedTuple):
     auditor: LabelAuditor
     labels: np.ndarray  # the likeliest classes, or the given ones if that leaves a single class

@@ -26,13 +26,18 @@ class SettingKeywords(TypedDict, total=False):
     clean_validation: bool
     expect_classes: int | None
     quality: Literal["fast", "default", "best"]
+    time_limit: float | None
     backbone: str | Path | None
     readouts: str
     adapt: bool | None
     cascade: str | Path
+    cascade_share: float | None
+    class_names: bool
+    class_description: str | Mapping[str, str] | None
     pretrained: bool
     finetune: bool
     image_size: int | None
+    first_pass_size: int | None
     short_edge: int | None
     channels: int | None
     classifier_bias: bool

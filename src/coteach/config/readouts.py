@@ -16,6 +16,14 @@ def list_readouts(block_count: int) -> tuple[str, ...]:
     return OUTPUT, *(f"{depth}:{pooling}" for depth in sorted(depths) for pooling in POOLINGS)
 
 
+def get_depth_share(readouts: Sequence[str], available: Sequence[str]) -> float:
+    """The share of the backbone's blocks that `readouts` need."""
+    depths = {name: int(name.partition(":")[0]) for name in available if name != OUTPUT}
+    if not set(readouts) <= depths.keys():
+        return 1
+    return max(depths[name] for name in readouts) / max(depths.values())
+
+
 def get_trunk_depth(block_count: int) -> int:
     """How many blocks stay frozen under the adapted ones."""
     return max(1, 2 * block_count // 3)

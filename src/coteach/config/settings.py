@@ -18,17 +18,16 @@ from coteach.urls import check_no_credentials, is_url
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
 DINOV2_BASE = "vit_base_patch14_dinov2.lvd142m"
 SIGLIP2_BASE = "vit_base_patch16_siglip_224.v2_webli"
+BACKBONE_TITLES = {
+    DINOV2_SMALL: "DINOv2 ViT-S",
+    DINOV2_BASE: "DINOv2 ViT-B",
+    SIGLIP2_BASE: "SigLIP 2",
+}
 QUALITIES = {
     "fast": (DINOV2_SMALL, 140),
     "default": (DINOV2_SMALL, 196),
     "best": (DINOV2_BASE, 224),
 }
-# A run takes one of these instead, at the same image size, if it suits the labels better.
-ALTERNATIVE_BACKBONES = {"best": (SIGLIP2_BASE,)}
-# A further alternative for large images: its input size costs as much as a larger backbone.
-DETAIL_BACKBONES = {"best": (DINOV2_SMALL, 392)}
-# Tried in this order on the images that the quality's own backbone classifies with low confidence.
-CASCADE_BACKBONES = {"default": (SIGLIP2_BASE, DINOV2_BASE)}
 NO_CASCADE = "none"
 
 Mode = Literal["frozen", "finetune"]
@@ -134,7 +133,14 @@ class Settings:
     )
 
     quality: Literal["fast", "default", "best"] = define_setting(
-        Stage.FEATURES, "default", "Trade time for accuracy: sets the backbone and the image size."
+        Stage.FEATURES, "default", "Trade time for accuracy: sets the backbones and their budget."
+    )
+    time_limit: float | None = define_setting(
+        Stage.FEATURES,
+        None,
+        "The seconds that the run may take, in place of the quality's budget.",
+        ge=1,
+        is_identity=False,
     )
     backbone: str | None = define_setting(
         Stage.FEATURES, None, "A timm model, a local weights file, paper-vgg19 or paper-resnet18."
@@ -147,14 +153,30 @@ class Settings:
     adapt: bool | None = define_setting(
         Stage.FEATURES,
         None,
-        "Train copies of the backbone's upper blocks; by default where a trial shows a gain.",
+        "Train copies of the backbone's upper blocks; the best quality does if it gains.",
         is_identity=False,
     )
     cascade: str = define_setting(
         Stage.FEATURES,
         "auto",
-        "A large backbone for the uncertain images, or none; auto chooses from the data.",
+        "A large backbone for the uncertain images, or none; auto is the quality's.",
         is_identity=False,
+    )
+    cascade_share: float | None = define_setting(
+        Stage.FEATURES,
+        None,
+        "The share of the images that the large backbone takes; by default from the budget.",
+        ge=1e-4,
+        le=1,
+        is_identity=False,
+    )
+    class_names: bool = define_setting(
+        Stage.FEATURES,
+        True,
+        "Use the meaning of the class names, as far as the labels bear it out.",
+    )
+    class_description: str | None = define_setting(
+        Stage.FEATURES, None, "A phrase in place of a class's name, such as ng:cracked tile."
     )
     pretrained: bool = define_setting(
         Stage.PREPARE, True, "Start the backbone from its published weights."
@@ -164,6 +186,14 @@ class Settings:
     )
     image_size: int | None = define_setting(
         Stage.FEATURES, None, "The side of the input, in pixels.", ge=8, le=2048
+    )
+    first_pass_size: int | None = define_setting(
+        Stage.FEATURES,
+        None,
+        "The side to which the input is shrunk for the backbone; a cascade sees it whole.",
+        ge=8,
+        le=2048,
+        is_identity=False,
     )
     short_edge: int | None = define_setting(
         Stage.FEATURES,
@@ -283,6 +313,11 @@ class Settings:
                 raise UsageError(
                     f"{format_parameter(name)} cannot be combined with {format_parameter('noise')}"
                 )
+        if self.time_limit and (self.finetune or self.adapt or self.method != "auto"):
+            raise UsageError(
+                f"{format_parameter('time_limit')} is for the method auto on frozen features, "
+                f"without {format_parameter('adapt', True)}"
+            )
         if self.precision == "int8" and self.mode == "finetune":
             raise UsageError(f"{format_parameter('precision', 'int8')} is for frozen features only")
 
@@ -302,7 +337,7 @@ class Settings:
 
     @property
     def may_adapt(self) -> bool:
-        is_suited = self.may_extend_features and self.quality != "fast"
+        is_suited = self.may_extend_features and self.quality == "best" and not self.time_limit
         return is_suited if self.adapt is None else self.adapt
 
     def resolve_paths(self) -> Self:
@@ -319,23 +354,9 @@ class Settings:
             return backbone, self.image_size or size
         return str(self.backbone), self.image_size
 
-    def get_alternative_backbones(self) -> tuple[str, ...]:
-        is_open = self.backbone is None and self.mode == "frozen" and not self.adapt
-        return ALTERNATIVE_BACKBONES.get(self.quality, ()) if is_open else ()
-
-    def get_detail_backbone(self) -> tuple[str, int] | None:
-        is_open = (self.backbone, self.image_size, self.short_edge) == (None, None, None)
-        return DETAIL_BACKBONES.get(self.quality) if is_open and not self.finetune else None
-
     def get_values(self, *stages: Stage) -> dict[str, Any]:
         """The values of the settings that belong to `stages`, by name."""
         return {name: getattr(self, name) for name in list_settings(*stages)}
-
-    def get_cascade_backbones(self) -> tuple[str, ...]:
-        if self.has_named_cascade:
-            return (self.cascade,)
-        is_open = self.cascade == AUTO and self.may_extend_features
-        return CASCADE_BACKBONES.get(self.quality, ()) if is_open else ()
 
 
 def list_settings(*stages: Stage) -> list[str]:

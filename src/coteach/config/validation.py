@@ -16,7 +16,7 @@ import msgspec
 from coteach.errors import UsageError, build_unknown_name_error, format_parameter
 
 MAX_NUMBER = 10**15
-LIST_SETTINGS = {"class_order", "class_weight"}  # stored as one line of CSV
+LIST_SETTINGS = {"class_order", "class_weight", "class_description"}  # stored as one line of CSV
 
 
 class Stage(enum.IntEnum):

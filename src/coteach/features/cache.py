@@ -1,13 +1,15 @@
-"""Cached features, in shards of (image digest, features) records."""
+"""Cached features, in shards of (image digest, features) records, and cached plans."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from coteach import cache
+from coteach.auditing.archive import read_archive, write_archive
 from coteach.config.readouts import TOKENS
 from coteach.data.images import Preprocessing
+from coteach.errors import CoteachError
 
 GRAPH_VERSION = 4  # Increment when a backbone's graph changes.
 FEATURE_VERSION = 2  # Increment when decoding or a backbone's output changes.
@@ -44,6 +46,21 @@ class FeatureShards:
                 keys = shard["key"].tolist()
                 if hits := [row for row, key in enumerate(keys) if key in requested]:
                     yield [keys[row] for row in hits], shard["features"][hits]
+
+    def count_missing(self, requested: set[bytes]) -> int:
+        return len(requested.difference(*(keys for keys, _ in self.find_features(requested))))
+
+
+def get_or_make_value[Value](key: object, kind: type[Value], make: Callable[[], Value]) -> Value:
+    """The cached result of `make`, by the `repr` of `key`."""
+    name = f"plans/{cache.compute_digest(repr(key).encode()).hex()}.npz"
+    for root in cache.list_cache_roots():
+        with contextlib.suppress(CoteachError):
+            return read_archive(root / name, kind)
+    value = make()
+    with cache.tolerate_write_errors():
+        write_archive(cache.get_cache_root() / name, value)
+    return value
 
 
 def trim_token_cache() -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from coteach import cache
 from coteach.data.probes import load_probe_images
 from coteach.features.cache import GRAPH_VERSION
-from coteach.progress import logger
+from coteach.progress import logger, start_step
 
 if TYPE_CHECKING:
     import onnx
@@ -71,6 +71,7 @@ class GraphRequest(NamedTuple):
         from coteach.models.quantisation import try_quantise_graph
 
         logger.info(f"Preparing {self.name} for this machine (once).")
+        start_step("Preparing the backbone")
         metadata, model, probes, expected = self._trace()
         gc.collect()  # The exporter's reference cycles hold two copies of the weights.
         if self.try_int8 and (graph := try_quantise_graph(model, probes, expected)):

@@ -87,7 +87,9 @@ def _compute_shards(
     """The features of (source, digest) pairs. Each shard is in the cache when it is yielded."""
     computing = backbone.append_tokens() if keep_tokens else backbone
     engine, sources = computing.create_engine(len(images)), [source for source, _ in images]
-    results = run_inference(engine, backbone.preprocessing, sources, "Features")
+    results = run_inference(
+        engine, backbone.preprocessing, sources, "Computing features", backbone.cost
+    )
     fresh, failures = dict[bytes, np.ndarray](), dict[bytes, str]()
     last_write = time.monotonic()
     for count, ((_, key), result) in enumerate(zip(images, results, strict=True), 1):

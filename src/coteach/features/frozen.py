@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from coteach import cache
-from coteach.config.readouts import OUTPUT, TOKENS, parse_readouts
+from coteach.config.budget import estimate_cost
+from coteach.config.readouts import OUTPUT, TOKENS, get_depth_share, parse_readouts
 from coteach.config.runtime import Runtime, resolve_runtime
-from coteach.data.images import Preprocessing, ValueRanges
+from coteach.data.images import Preprocessing
 from coteach.features.adapter import Adapter
 from coteach.features.cache import GRAPH_VERSION, FeatureShards, format_feature_key
 from coteach.features.conversion import GraphRequest, describe_backbone
+from coteach.features.resizing import prepend_resizing
 from coteach.inference.engines import Engine, OnnxEngine
-
-if TYPE_CHECKING:
-    from coteach.models.adaptation import AdaptedBackbone
 
 
 @dataclass(frozen=True)
 class FrozenBackbone:
     request: GraphRequest
-    preprocessing: Preprocessing
+    size: int
+    preprocessing: Preprocessing  # A larger input is shrunk to `size`.
     readout_width: int
     weights_digest: str
     runtime: Runtime  # with the precision resolved
@@ -51,6 +51,14 @@ class FrozenBackbone:
     def width(self) -> int:
         return self.frozen_width + (self.readout_width if self.adapter else 0)
 
+    @property
+    def depth_share(self) -> float:
+        return get_depth_share(self.readouts, self.available_readouts)
+
+    @property
+    def cost(self) -> float:
+        return estimate_cost(self.name, self.size) * self.depth_share
+
     def select_readouts(self, readouts: Sequence[str]) -> Self:
         return replace(self, readouts=parse_readouts(",".join(readouts), self.available_readouts))
 
@@ -62,6 +70,7 @@ class FrozenBackbone:
 
     def get_feature_key(self) -> str:
         key = format_feature_key(self.weights_digest, self.preprocessing, self.precision)
+        key = key if self.size == self.preprocessing.size else f"{key} shrunk to {self.size}"
         key = key if self.readouts == (OUTPUT,) else " ".join([key, *self.readouts])
         return f"{key} {self.adapter.key}" if self.adapter else key
 
@@ -78,10 +87,11 @@ class FrozenBackbone:
             _, adapted = cache.get_or_build_graph(key, self._convert_adapter)
             return append_graph(self.append_tokens().get_graph(), adapted)
         graph = self.graph or self.request.get_or_convert()[1]
-        if not self.token_width:
-            return graph
-        indices = list(map([*self.available_readouts, TOKENS].index, self.readouts))
-        return prune_graph(graph, indices, self.width)
+        if self.token_width:
+            indices = list(map([*self.available_readouts, TOKENS].index, self.readouts))
+            graph = prune_graph(graph, indices, self.width)
+        input_size = self.preprocessing.size
+        return graph if input_size == self.size else prepend_resizing(graph, input_size)
 
     def switch_to_graph(self) -> Self:
         """The backbone as `predict` runs it on a CPU."""
@@ -92,26 +102,25 @@ class FrozenBackbone:
     def create_engine(self, image_count: int) -> Engine:
         if self.runs_graph:
             return OnnxEngine(self.get_graph(), image_count, self.runtime.thread_count)
+        from coteach.features.modules import load_module
         from coteach.models.hardware import get_torch_device
         from coteach.models.torch_engine import TorchEngine
 
-        module = self._load_adapted() if self.adapter else self.request.load_module(self.readouts)
-        return TorchEngine(module, get_torch_device(self.runtime), self.precision)
-
-    def _load_adapted(self) -> "AdaptedBackbone":
-        from coteach.models.adaptation import AdaptedBackbone
-
-        assert self.adapter is not None
-        backbone = self.request.load_module(self.append_tokens().readouts)
-        return AdaptedBackbone(backbone, self.adapter.weights)
+        loaded = load_module(self.request, self.preprocessing.size, self.readouts, self.adapter)
+        return TorchEngine(loaded.module, get_torch_device(self.runtime), self.precision)
 
     def _convert_adapter(self) -> cache.Artifact:
         import torch
 
+        from coteach.models.adaptation import AdaptedFeatures
         from coteach.models.graphs import trace_module
 
-        example = torch.zeros(2, self.append_tokens().width)
-        return {}, trace_module(self._load_adapted().adapted, "inputs", example).SerializeToString()
+        assert self.adapter is not None
+        backbone = self.request.load_module(self.append_tokens().readouts)
+        module = AdaptedFeatures(backbone, self.adapter.weights)
+        return {}, trace_module(
+            module, "inputs", torch.zeros(2, backbone.width)
+        ).SerializeToString()
 
 
 def load_frozen_backbone(
@@ -120,8 +129,6 @@ def load_frozen_backbone(
     runtime: Runtime | None = None,
     *,
     pretrained: bool = True,
-    short_edge: int | None = None,
-    value_ranges: ValueRanges = (),
 ) -> FrozenBackbone:
     """On a CPU this converts the backbone, once; a GPU needs its graph only to save the run."""
     runtime = runtime or resolve_runtime()
@@ -136,7 +143,8 @@ def load_frozen_backbone(
         request.convert_in_background()
     return FrozenBackbone(
         request=request,
-        preprocessing=Preprocessing(int(metadata["size"]), short_edge, value_ranges),
+        size=int(metadata["size"]),
+        preprocessing=Preprocessing(int(metadata["size"])),
         readout_width=int(metadata["width"]),
         weights_digest=metadata["weights"],
         runtime=replace(runtime, precision=_choose_precision(runtime, metadata.get("precision"))),

@@ -83,10 +83,14 @@ def append_output(graph: bytes, name: str) -> bytes:
 
 
 def run_inference(
-    engine: Engine, preprocessing: Preprocessing, sources: Sequence[Source | bytes], title: str
+    engine: Engine,
+    preprocessing: Preprocessing,
+    sources: Sequence[Source | bytes],
+    title: str,
+    image_cost: float = 0,
 ) -> Iterator[Outcome]:
     """Yields the engine's output, or the decoding error, for each source in order."""
-    with progress.show_bar(title, len(sources)) as advance:
+    with progress.show_bar(title, len(sources), image_cost) as advance:
         for batch in engine.iterate_batches(preprocessing, sources):
             advance(len(batch))
             yield from batch

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -97,6 +97,13 @@ class Network(nn.Module):
 def _draw_k(layer: NestedDropout, random: np.random.Generator) -> int | Tensor:
     uniform = random.random()  # a tensor, in a static step
     return layer.draw_on_device(uniform) if isinstance(uniform, Tensor) else layer.draw(uniform)
+
+
+def build_linear(weights: np.ndarray, intercept: np.ndarray) -> nn.Linear:
+    """`weights` is (inputs, outputs)."""
+    layer = nn.utils.skip_init(nn.Linear, *weights.shape)
+    layer.load_state_dict({"weight": torch.tensor(weights.T), "bias": torch.tensor(intercept)})
+    return cast(nn.Linear, layer)
 
 
 class Scaler(nn.Module):

@@ -13,6 +13,7 @@ from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.data.dataset import Dataset
 from coteach.errors import CoteachError, format_names
+from coteach.features.plan import FeaturePlan
 from coteach.pipeline.audit import audit_labels
 from coteach.pipeline.conflicts import reconcile_conflicts
 from coteach.pipeline.diagnose import Diagnosis, diagnose_data
@@ -22,6 +23,7 @@ from coteach.pipeline.given_arrays import GivenArray
 from coteach.pipeline.prepare import PreparedData
 from coteach.pipeline.reference import KnownImages, ReferenceRun
 from coteach.pipeline.scoring import SplitScores, score_splits
+from coteach.storage.plan import describe_plan
 from coteach.storage.record import FeatureSource
 
 
@@ -51,8 +53,12 @@ class Analysis:
         return self.features if isinstance(self.features, Embedding) else None
 
     @property
+    def plan(self) -> FeaturePlan | None:
+        return self.embedding.extractor.plan if self.embedding else None
+
+    @property
     def source(self) -> FeatureSource | None:
-        return self.embedding.describe_source() if self.embedding else None
+        return describe_plan(self.plan) if self.plan else None
 
     def reseed(self, settings: Settings) -> Self:
         """The same features under `settings.seed`, with any noise that `settings` injects."""
@@ -63,7 +69,10 @@ class Analysis:
         if self.reference:
             return self.reference.auditor
         index = self.features.index if self.features else None
-        return audit_labels(self.dataset, index, self.seed, self.probabilities.get("train"))
+        embedding, names = self.embedding, None
+        if embedding and embedding.class_names:
+            names = embedding.class_names.build_matrix(self.dataset.classes, embedding.extractor)
+        return audit_labels(self.dataset, index, self.seed, self.probabilities.get("train"), names)
 
     @functools.cached_property
     def duplicates(self) -> Duplicates:
@@ -104,13 +113,15 @@ def analyse_images(
     settings: Settings,
     runtime: Runtime,
     reference: ReferenceRun | None = None,
+    start_time: float | None = None,
 ) -> Analysis:
-    """Computes the features: those that suit the data, or those of `reference`."""
+    """Computes the features: those that suit the data, or those of `reference`. A time limit counts
+    from `start_time`."""
     if reference:
         extractor = reference.load_extractor(runtime, prepared.value_ranges)
         prepared, embedding = embed_with_extractor(prepared, settings, extractor)
     else:
-        prepared, embedding = embed_images(prepared, settings, runtime)
+        prepared, embedding = embed_images(prepared, settings, runtime, start_time)
     return Analysis(prepared, settings.seed, embedding, reference=reference)
 
 

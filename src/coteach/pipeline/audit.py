@@ -8,14 +8,19 @@ from coteach.auditing.inputs import encode_groups
 from coteach.config import limits
 from coteach.data.dataset import Dataset
 from coteach.errors import CoteachError, format_parameter
-from coteach.progress import logger
+from coteach.progress import logger, start_step
 
 
 def audit_labels(
-    dataset: Dataset, index: FeatureIndex | None, seed: int, probabilities: np.ndarray | None = None
+    dataset: Dataset,
+    index: FeatureIndex | None,
+    seed: int,
+    probabilities: np.ndarray | None = None,
+    class_embeddings: np.ndarray | None = None,
 ) -> LabelAuditor:
     check_auditable(dataset)
     logger.info("Looking for wrong labels.")
+    start_step("Looking for wrong labels")
     train = dataset.train
     return LabelAuditor(seed=seed).fit(
         index,
@@ -23,6 +28,7 @@ def audit_labels(
         train.get_group_ids(),
         probabilities=probabilities,
         classes=range(len(dataset.classes)),
+        class_embeddings=class_embeddings,
         ordered=dataset.listing.is_ordered,
         votes=train.votes,
         annotations=train.annotations,

@@ -1,25 +1,18 @@
 """Frozen features for every image, and their index."""
 
-import functools
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from coteach.auditing.archive import write_archive
 from coteach.auditing.index import FeatureIndex
-from coteach.config.readouts import AUTO
 from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
-from coteach.features.cascade import Extractor
-from coteach.features.frozen import load_frozen_backbone
-from coteach.pipeline.adaptation import AdapterBuilder
-from coteach.pipeline.cascade import CascadeBuilder
+from coteach.data.labels import ClassMatcher
+from coteach.features.extractor import Extractor, build_extractor
+from coteach.pipeline.class_names import ClassNames, embed_class_names, parse_descriptions
+from coteach.pipeline.planning.draft import draft_plan, get_frozen_precision
+from coteach.pipeline.planning.planner import plan_features
 from coteach.pipeline.prepare import PreparedData
-from coteach.pipeline.selection import choose_features
-from coteach.pipeline.weights import may_choose_features, resolve_candidates
-from coteach.storage import schema
-from coteach.storage.record import FeatureSource
 
 
 @dataclass(frozen=True)
@@ -32,61 +25,31 @@ class FeatureSet:
 class Embedding(FeatureSet):
     extractor: Extractor
     computed_count: int  # of images that were not in the cache
-
-    def describe_source(self) -> FeatureSource:
-        backbone, cascade = self.extractor.backbone, self.extractor.cascade
-        return FeatureSource(
-            backbone.request.absolute_name,
-            backbone.preprocessing.size,
-            backbone.preprocessing.short_edge,
-            "auto" if backbone.request.try_int8 else "float32",
-            backbone.request.pretrained,
-            backbone.readouts,
-            cascade.backbone if cascade else None,
-            backbone.adapter is not None,
-        )
-
-    def save_extractor(self, directory: Path) -> None:
-        if adapter := self.extractor.backbone.adapter:
-            write_archive(directory / schema.ADAPTER, adapter)
-        if cascade := self.extractor.cascade:
-            write_archive(directory / schema.CASCADE, cascade)
+    class_names: ClassNames | None
 
 
 def embed_images(
-    prepared: PreparedData, settings: Settings, runtime: Runtime
+    prepared: PreparedData, settings: Settings, runtime: Runtime, start_time: float | None
 ) -> tuple[PreparedData, Embedding]:
     """Returns the data without the images that failed to decode, and its features."""
-    listing = prepared.dataset.listing
-    candidates = resolve_candidates(listing, settings)
-    load_backbone = functools.partial(
-        load_frozen_backbone,
-        runtime=replace(runtime, precision=candidates.settings.precision),
-        pretrained=candidates.settings.pretrained,
-        short_edge=candidates.settings.short_edge,
-        value_ranges=prepared.value_ranges,
-    )
-    backbones = [load_backbone(name, size) for name, size in candidates.backbones]
-    backbone, sample_count = backbones[0], 0
-    if may_choose_features(settings):
-        backbone, sample_count = choose_features(listing, backbones, settings.may_adapt)
-    elif settings.readouts != AUTO:
-        backbone = backbone.select_readouts([settings.readouts])
-    if settings.may_adapt:
-        adapting = AdapterBuilder(backbone)
-        backbone = adapting.build(listing, is_required=bool(settings.adapt))
-        sample_count += adapting.computed_count
-    extractor = Extractor(backbone)
-    if names := candidates.cascade_backbones:
-        size = backbone.preprocessing.size
-        builder = CascadeBuilder(backbone, lambda name: load_backbone(name, size))
-        extractor = builder.build(listing, names, settings.has_named_cascade)
-        sample_count += builder.computed_count
-    return embed_with_extractor(prepared, settings, extractor, sample_count)
+    dataset, value_ranges = prepared.dataset, prepared.value_ranges
+    # A class that a review has renamed can still be described.
+    matcher = ClassMatcher([*dataset.classes, *set(dataset.listing.rows.labels)])
+    descriptions, draft, names = parse_descriptions(settings, matcher), draft_plan(settings), None
+    if settings.class_names:
+        names = embed_class_names(dataset.classes, descriptions, draft)
+    runtime = replace(runtime, precision=get_frozen_precision(settings))
+    extractor = build_extractor(draft, runtime, value_ranges)
+    extractor, count = plan_features(dataset.listing, settings, extractor, start_time)
+    return embed_with_extractor(prepared, settings, extractor, names, count)
 
 
 def embed_with_extractor(
-    prepared: PreparedData, settings: Settings, extractor: Extractor, sample_count: int = 0
+    prepared: PreparedData,
+    settings: Settings,
+    extractor: Extractor,
+    names: ClassNames | None = None,
+    sample_count: int = 0,
 ) -> tuple[PreparedData, Embedding]:
     sources = [source for samples in prepared.dataset.splits.values() for source in samples.sources]
     digests = [d for samples in prepared.dataset.splits.values() for d in samples.rows.digests]
@@ -99,4 +62,4 @@ def embed_with_extractor(
     by_split = prepared.dataset.divide_by_split(values)
     indexed = values if prepared.reference_classes else by_split["train"]
     index = FeatureIndex.build(indexed, measured_width=extractor.measured_width)
-    return prepared, Embedding(by_split, index, extractor, sample_count + features.computed)
+    return prepared, Embedding(by_split, index, extractor, sample_count + features.computed, names)

@@ -46,5 +46,6 @@ def _analyse_undecided(
     prepared = analysis.prepared.remove_decisions(settings)
     if not analysis.embedding:
         return analyse_arrays(prepared, settings, given, analysis.reference)
-    prepared, embedding = embed_with_extractor(prepared, settings, analysis.embedding.extractor)
+    extractor, names = analysis.embedding.extractor, analysis.embedding.class_names
+    prepared, embedding = embed_with_extractor(prepared, settings, extractor, names)
     return Analysis(prepared, settings.seed, embedding, reference=analysis.reference)

@@ -23,6 +23,7 @@ from coteach.files import write_file
 from coteach.pipeline.analyse import Analysis, analyse_images
 from coteach.pipeline.evaluate import Evaluation
 from coteach.pipeline.fit import TrainedModel, create_store, fit_model, needs_features
+from coteach.pipeline.planning.draft import draft_plan
 from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.read import Data, read_data, select_evaluation_rows
 from coteach.report.comparison import RunResult
@@ -141,7 +142,9 @@ def _score_test(trained: TrainedModel, analysis: Analysis) -> Evaluation | None:
 def _draw_test_sources(listing: Listing, settings: Settings, runtime: Runtime) -> set[Source]:
     analysis = Analysis(prepare_data(listing, settings), settings.seed)
     if settings.mode == "frozen":  # Near-duplicates must stay on one side of the split.
-        analysis = analyse_images(analysis.prepared, replace(settings, readouts=OUTPUT), runtime)
+        size = draft_plan(settings).first_pass_size  # The runs then find these features cached.
+        first_pass = replace(settings, readouts=OUTPUT, first_pass_size=size)
+        analysis = analyse_images(analysis.prepared, first_pass, runtime)
     train = analysis.dataset.train
     groups = train.get_group_ids()
     if analysis.features:

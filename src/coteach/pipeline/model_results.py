@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec import structs
 
+from coteach.config.loading import PLAN_SETTINGS
 from coteach.config.plan import apply_plan
-from coteach.config.settings import NO_CASCADE, Settings
+from coteach.config.settings import Settings
 from coteach.pipeline.analyse import Analysis
 from coteach.pipeline.fit import TrainedModel
 from coteach.pipeline.results import RunResults, collect_results
@@ -62,12 +63,14 @@ def _compute_metrics(analysis: Analysis, trained: TrainedModel) -> Metrics:
 
 def _resolve_settings(settings: Settings, trained: TrainedModel, record: Record) -> dict[str, Any]:
     """Settings that reproduce this run, with nothing left to derive."""
-    resolved = replace(
-        apply_plan(settings.resolve_paths(), trained.fit.plan),
-        readouts=",".join(record.readouts),
-        adapt=record.is_adapted,
-        cascade=record.cascade or NO_CASCADE,
-        backbone=trained.backbone,
-        image_size=trained.preprocessing.size,
+    planned = {name: record.settings[name] for name in (*PLAN_SETTINGS, "time_limit")}
+    resolved = apply_plan(settings.resolve_paths(), trained.fit.plan)
+    return (
+        asdict(resolved)
+        | planned
+        | {
+            "backbone": trained.backbone,
+            "image_size": trained.preprocessing.size,
+            "precision": trained.precision,
+        }
     )
-    return asdict(resolved) | {"precision": trained.precision}

@@ -63,22 +63,20 @@ class Predictor:
         )
 
     def restore_module(self) -> "torch.nn.Module":
-        from coteach.auditing.archive import read_archive
-        from coteach.auditing.cascade import Cascade
-        from coteach.features.adapter import Adapter
-        from coteach.models.restore import BackboneSpec, restore_model
+        import torch
 
-        record, size = self.record, self.preprocessing.size
+        from coteach.features.extractor import build_extractor
+        from coteach.models.restore import restore_fine_tuned, restore_heads
+        from coteach.storage.plan import read_plan
+
+        record, spec, size = self.record, self.spec, self.preprocessing.size
         check_unchanged(self.directory, record)
-        weights_path = self.directory / schema.WEIGHTS
-        cascade = read_archive(self.directory / schema.CASCADE, Cascade) if record.cascade else None
-        adapter_weights = None
-        if record.is_adapted:
-            adapter_weights = read_archive(self.directory / schema.ADAPTER, Adapter).weights
-        backbone = BackboneSpec(
-            record.architecture, size, record.readouts, cascade, adapter_weights
-        )
-        return restore_model(self.spec, backbone, record.k_star, weights_path)
+        weights = record.k_star, self.directory / schema.WEIGHTS
+        if spec.mode == "finetune":
+            return restore_fine_tuned(spec, record.architecture, size, *weights)
+        features = build_extractor(read_plan(self.directory, record)).load_module()
+        heads = restore_heads(spec, features.width, features.measured_width, *weights)
+        return torch.nn.Sequential(features.module, heads).eval()
 
     def verify_graph(self) -> Path:
         """The path of `model.onnx`, once its files match their recorded digests."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from coteach.auditing.archive import write_archive
 from coteach.data.safe_csv import format_csv
 from coteach.decisions.corrections_file import CorrectionsFile
 from coteach.files import write_atomically, write_file
@@ -24,8 +25,8 @@ def publish_run(
     record, diagnosis, images = results.record, results.diagnosis, results.images
     images.write(staging / schema.IMAGES)
     write_file(staging / schema.SKIPPED, format_csv(["image", "reason"], results.skipped))
-    if analysis.embedding and not analysis.reference:
-        analysis.embedding.save_extractor(staging)
+    if plan := analysis.plan:
+        write_archive(staging / schema.PLAN, plan)
     if diagnosis and not analysis.reference:
         analysis.auditor.rename_classes(record.classes).save(staging / schema.AUDITOR)
     if diagnosis:

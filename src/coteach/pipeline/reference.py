@@ -1,6 +1,5 @@
 """An earlier run, whose auditor scores a new batch."""
 
-import functools
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,21 +7,18 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from coteach.auditing.archive import read_archive
 from coteach.auditing.auditor import LabelAuditor
-from coteach.auditing.cascade import Cascade
 from coteach.config.runtime import Runtime
 from coteach.data.dataset import Dataset
 from coteach.data.images import ValueRanges
 from coteach.errors import CoteachError, format_parameter
-from coteach.features.adapter import Adapter
-from coteach.features.cascade import Extractor
-from coteach.features.frozen import load_frozen_backbone
+from coteach.features.extractor import Extractor, build_extractor
 from coteach.models.weights import resolve_weights
 from coteach.pipeline.scoring import SplitScores
 from coteach.storage import schema
 from coteach.storage.findings import Findings
 from coteach.storage.migrations.images import read_run_images
+from coteach.storage.plan import read_plan
 from coteach.storage.reading import read_record
 from coteach.storage.record import Record
 
@@ -54,30 +50,15 @@ class ReferenceRun:
         return cls(directory.absolute(), record, auditor)
 
     def load_extractor(self, runtime: Runtime, value_ranges: ValueRanges) -> Extractor:
-        if not (source := self.record.audit and self.record.audit.features):
+        if not (self.record.audit and self.record.audit.features):
             raise CoteachError(
                 f"{self.directory} was audited on your own arrays; pass the new batch's as "
                 f"{format_parameter('features')} or {format_parameter('probabilities')}"
             )
-        if source.pretrained:
-            for name in filter(None, (source.backbone, source.cascade)):
-                resolve_weights(name)
-        load_backbone = functools.partial(
-            load_frozen_backbone,
-            size=source.size,
-            runtime=replace(runtime, precision=source.precision),
-            pretrained=source.pretrained,
-            short_edge=source.short_edge,
-            value_ranges=value_ranges,
-        )
-        backbone = load_backbone(source.backbone).select_readouts(source.readouts)
-        if source.is_adapted:
-            adapter = read_archive(self.directory / schema.ADAPTER, Adapter)
-            backbone = replace(backbone, adapter=adapter)
-        if not source.cascade:
-            return Extractor(backbone)
-        cascade = read_archive(self.directory / schema.CASCADE, Cascade)
-        return Extractor(backbone, cascade, load_backbone(cascade.backbone))
+        plan = read_plan(self.directory, self.record)
+        for name in plan.list_backbones() if plan.pretrained else ():
+            resolve_weights(name)
+        return build_extractor(plan, replace(runtime, precision=plan.precision), value_ranges)
 
     def find_known_images(self, dataset: Dataset, by_split: dict[str, SplitScores]) -> KnownImages:
         images = read_run_images(self.directory, self.record)

@@ -71,7 +71,8 @@ def _build_record(
     diagnosis: Diagnosis | None,
 ) -> Record:
     """The record without a model. `dataset` also lacks the images that failed in training."""
-    prepared, source = analysis.prepared, analysis.source
+    prepared, source, plan = analysis.prepared, analysis.source, analysis.plan
+    zero_shot = analysis.auditor.get_zero_shot_classifier() if diagnosis else None
     size, edge = (source.size, source.short_edge) if source else (QUALITIES["default"][1], None)
     preprocessing = Preprocessing(size, edge, prepared.value_ranges)
     failures = {*prepared.unreadable.values(), FILE_NOT_FOUND}  # Other rows are skipped on purpose.
@@ -83,7 +84,7 @@ def _build_record(
         architecture=source.backbone if source else "",
         k_star=0,
         model=None,
-        settings=asdict(settings.resolve_paths()),
+        settings=asdict(settings.resolve_paths()) | (plan.get_settings() if plan else {}),
         given_settings={k: v for k, v in asdict(settings).items() if v != defaults[k]},
         data=DataSummary(
             path=escape_file_name(str(listing.path)),
@@ -113,4 +114,7 @@ def _build_record(
         cascade=source.cascade if source else None,
         is_adapted=bool(source and source.is_adapted),
         decisions=prepared.decisions.summarise(prepared.listing, directory),
+        first_pass_size=plan.first_pass_size if plan else None,
+        cascade_share=plan.cascade.share if plan and plan.cascade else None,
+        class_name_share=zero_shot.share if zero_shot else 0,
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from coteach.auditing.spot_check import Interval, SpotCheck
 from coteach.config.readouts import OUTPUT
-from coteach.config.settings import ALTERNATIVE_BACKBONES
+from coteach.config.settings import BACKBONE_TITLES
 from coteach.errors import format_names
 from coteach.shell import join_command
 from coteach.storage import schema
@@ -239,14 +239,7 @@ def format_notes(record: Record) -> list[str]:
         ]
     lines = [f"{text}: {format_count(count, 'image')}." for count, text in counts if count]
     lines += _format_findings(audit) if audit else []
-    if record.given_settings.get("quality") in ALTERNATIVE_BACKBONES:
-        lines.append(f"Backbone: {record.architecture}, at {record.preprocessing.size} pixels.")
-    if record.readouts != (OUTPUT,):
-        lines.append(f"Features, as block:pooling of the backbone: {', '.join(record.readouts)}.")
-    if record.is_adapted:
-        lines.append("The backbone's upper blocks were adapted to these images.")
-    if record.cascade:
-        lines.append(f"Uncertain images also go through {record.cascade}.")
+    lines += _format_features(record)
     if audit and audit.is_instance_dependent:
         lines.append("Mistakes fall mostly on images that resemble another class, as people's do.")
     for name, spellings in list(data.merged_spellings.items())[:10]:
@@ -261,6 +254,32 @@ def format_notes(record: Record) -> list[str]:
             f"{format_names(unmatched)}."
         )
     return lines
+
+
+def _format_features(record: Record) -> list[str]:
+    """Return one sentence on the plan of the features."""
+    source = record.audit.features if record.audit else None
+    if not source and (record.settings["finetune"] or not record.architecture):
+        return []
+    name, size = (
+        (source.backbone, source.size)
+        if source
+        else (record.architecture, record.preprocessing.size)
+    )
+    parts = [f"{BACKBONE_TITLES.get(name, name)} at {record.first_pass_size or size} pixels"]
+    if record.readouts != (OUTPUT,):
+        parts[0] += f" (readouts {', '.join(record.readouts)})"
+    if record.is_adapted:
+        parts[0] += ", with upper blocks that were adapted to these images"
+    if large := record.cascade:
+        share = record.cascade_share
+        images = f"the most uncertain {100 * share:.2g}%" if share else "the uncertain images"
+        parts.append(
+            f"{BACKBONE_TITLES.get(large, large)} on {'every image' if share == 1 else images}"
+        )
+    if record.class_name_share:
+        parts.append("the meaning of the class names")
+    return [f"Features: {'; '.join(parts)}."]
 
 
 def _format_decisions(record: Record) -> list[str]:
@@ -331,7 +350,7 @@ def format_review_summary(directory: Path, record: Record, check: SpotCheck | No
     lines = ["", *format_spot_check(check)]
     if (corrections := directory / schema.CORRECTIONS).exists():
         flags: list[object] = [
-            format_flag(name, value) for name, value in record.given_settings.items()
+            format_flag(name, value) for name, value in record.get_repeated_settings().items()
         ]
         if not record.settings.get("history", True):
             flags += ["--corrections", corrections]

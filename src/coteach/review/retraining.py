@@ -97,7 +97,7 @@ def _format_metrics(record: Record) -> dict[str, str]:
 def _build_arguments(
     directory: Path, record: Record, locate_path: Callable[[str], str], log_path: Path | None
 ) -> list[str]:
-    settings = dict(record.given_settings)
+    settings = record.get_repeated_settings()
     settings.pop("decisions", None)
     if log_path != find_log_path():
         settings["decisions"] = log_path

@@ -19,12 +19,13 @@ from coteach.errors import CoteachError, format_parameter
 from coteach.files import write_file
 from coteach.storage import schema
 from coteach.storage.identity import build_mismatch_error, describe_difference
+from coteach.storage.migrations import PLAN_FILES
 
 _GENERIC_TABLE_NAMES = {"train", "labels", "images", "metadata", "data"}
 # A new run's results replace all of these. The user's corrections are not among them.
 _REPLACED = [schema.LABELS, schema.DUPLICATES, schema.SAMPLES, schema.REPORT, schema.STAGE1]
 _REPLACED += [schema.AUDITOR, schema.ANNOTATORS, schema.WEIGHTS, schema.GRAPH, schema.GRAPH_DATA]
-_REPLACED += [schema.ADAPTER, schema.CASCADE, schema.APPLIED_DECISIONS]
+_REPLACED += [schema.PLAN, *PLAN_FILES, schema.APPLIED_DECISIONS]
 _WRITTEN = [*_REPLACED, schema.SKIPPED, schema.IMAGES, schema.RECORD]
 
 

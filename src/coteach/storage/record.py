@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from coteach.config.loading import load_settings, parse_settings
+from coteach.config.loading import get_repeated_settings, load_settings, parse_settings
 from coteach.config.readouts import OUTPUT
 from coteach.config.spec import ModelSpec
 from coteach.data.deep_images import Kind, ValueRange
@@ -210,10 +210,13 @@ class Record(Struct, frozen=True):
     graph_data_sha256: str | None  # None unless the graph has external data
     versions: dict[str, str]
     readouts: tuple[str, ...] = (OUTPUT,)  # of the frozen backbone
-    cascade: str | None = None  # the large backbone of `cascade.npz`
+    cascade: str | None = None  # the large backbone
     outlier_threshold: float | None = None  # None if the model has no outlier score
-    is_adapted: bool = False  # whether it has `adapter.npz`
+    is_adapted: bool = False
     decisions: DecisionSummary | None = None  # None before format 3
+    first_pass_size: int | None = None  # None if the run has no `plan.npz`
+    cascade_share: float | None = None
+    class_name_share: float = 0  # of the audit's classifiers, before the labels adjust it
 
     def __post_init__(self) -> None:
         parse_settings(self.given_settings)
@@ -221,6 +224,9 @@ class Record(Struct, frozen=True):
         is_mismatch = self.model and len(self.classes) != self.model.class_count
         if "train" not in self.data.images or is_mismatch:
             raise ValueError("it describes no possible model")
+
+    def get_repeated_settings(self) -> dict[str, Any]:
+        return get_repeated_settings(self.given_settings, self.settings)
 
     def format_json(self) -> str:
         return json.dumps(msgspec.to_builtins(self), indent=1, ensure_ascii=False) + "\n"

@@ -29,10 +29,9 @@ from coteach.training.store import Store
 from coteach.training.validation import Validation, map_batches
 
 DEFAULTS = DefaultHyperparameters(
-    channels=0, batch_size=16, epochs=2, min_steps=0, weight_decay=0.05, adamw_rate=3e-3
+    channels=0, batch_size=16, epochs=3, min_steps=0, weight_decay=0.05, adamw_rate=3e-3
 )
 BLOCK_RATE = 0.13  # as a multiple of the classifier's
-VALIDATION_ROW_COUNT = 32  # They set only the k* with which stage 2 ranks.
 
 
 class AdaptedBlocks(NamedTuple):
@@ -66,8 +65,7 @@ def adapt_blocks(
 
     arrays = labels, np.zeros(len(labels), bool), posterior
     task = Task(plan, class_count, *(torch.from_numpy(array).to(device) for array in arrays))
-    rows, min_k_star = np.arange(VALIDATION_ROW_COUNT), CrossFitted.get_min_k_star(plan)
-    validation = Validation(rows, posterior[rows].argmax(1), False, min_k_star)
+    validation = Validation(np.arange(1), labels[:1], every_epoch=False)  # No k* is used.
     method, feed = CrossFitted(task, folds), TokenFeed(tokens, device)
     with preserve_random_state(), torch.enable_grad():
         loop = Loop(method, build_learner, feed, validation, settings, Store())

@@ -94,8 +94,13 @@ class Loop:
             trainer.optimizer.restore_state(optimizer_states.get(_get_optimizer_key(index), {}))
         first, names = trainers[0], [phase.name for phase in group]
         step_count = first.count_steps_before(first.epoch_count)
-        with progress.show_bar(f"Training: {', '.join(names)}", step_count) as advance:
-            advance(first.count_steps_before(position.epoch))
+        step_count -= first.count_steps_before(position.epoch)
+        # A step costs about one unit for each network that it trains.
+        step_cost = sum(len(phase.networks) for phase in group)
+        later = self.method.phases()[position.phase + len(group) :]
+        later_work = sum(phase.schedule.epochs * len(phase.networks) for phase in later)
+        progress.expect_work(step_count * step_cost + later_work * first.steps_per_epoch)
+        with progress.show_bar("Training", step_count, step_cost) as advance:
             while position.epoch < first.epoch_count:
                 start_time = time.monotonic()
                 for _ in zip(*(t.iterate_steps(position.epoch) for t in trainers), strict=True):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from coteach.config.readouts import OUTPUT
-from coteach.config.settings import Settings
+from coteach.config.settings import NO_CASCADE, Settings
 from coteach.data.dataset import Dataset, build_dataset
 from coteach.data.listing import Listing
 from coteach.data.sources import Source
@@ -26,7 +26,12 @@ def migrate_inputs(
     """The data set, and the settings of its features, as a run of format `version` had them.
 
     Format 1 trained in the order in which the data was read, and only on the backbone's own output.
+    Format 2 had no smaller first pass and no class names.
     """
-    if version > 1:
+    if version > 2:
+        return dataset, settings
+    cascade = settings.cascade if settings.has_named_cascade else NO_CASCADE
+    settings = replace(settings, cascade=cascade, class_names=False)
+    if version == 2:
         return dataset, settings
     return build_dataset(get_listing(), unreadable), replace(settings, readouts=OUTPUT)

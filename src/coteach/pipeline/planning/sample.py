@@ -1,0 +1,61 @@
+"""The training images, with their given labels, on which a plan is made."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from coteach.data.dataset import DROPPED
+from coteach.data.labels import normalise_label
+from coteach.data.listing import Listing, Rows
+from coteach.features.extraction import Features, extract_features
+from coteach.features.frozen import FrozenBackbone
+
+MAX_SAMPLE_SIZE = 10_000
+IMAGES_PER_CLASS = 20  # that a test on held-out labels needs
+
+
+class Sample(NamedTuple):
+    """Distinct images in digest order, so that most of them stay as data is added. Labels are
+    numbered in order of appearance."""
+
+    rows: Rows
+    labels: np.ndarray
+
+    @classmethod
+    def draw(cls, listing: Listing) -> Self:
+        rows, classes, chosen = listing.rows, dict[str, int](), dict[bytes, tuple[int, int]]()
+        for index in sorted(range(len(rows)), key=rows.digests.__getitem__):
+            row = rows[index]
+            if row.split == "train" and row.label and row.digest and row.problem in ("", DROPPED):
+                name = normalise_label(row.label, listing.case_sensitive)
+                chosen.setdefault(row.digest, (index, classes.setdefault(name, len(classes))))
+                if len(chosen) == MAX_SAMPLE_SIZE:
+                    break
+        labels = np.array([label for _, label in chosen.values()], int)
+        return cls(rows.select(index for index, _ in chosen.values()), labels)
+
+    @property
+    def has_classes(self) -> bool:
+        return len(set(self.labels)) > 1
+
+    def select(self, indices: np.ndarray) -> Self:
+        return type(self)(self.rows.select(indices.tolist()), self.labels[indices])
+
+    def select_test(self, size: int) -> Self:
+        """The first `size` images of few classes."""
+        return self.select(np.flatnonzero(self.labels < size // IMAGES_PER_CLASS)[:size])
+
+    def extract_features(
+        self, backbone: FrozenBackbone, keep_tokens: bool = False
+    ) -> tuple[Self, Features]:
+        """The sample and its features, without the images that fail to decode."""
+        features = extract_features(self.rows.sources, backbone, self.rows.digests, keep_tokens)
+        readable = np.delete(np.arange(len(self.labels)), list(features.unreadable))
+        return self.select(readable), Features(features.compact_rows(), {}, features.computed)
+
+
+def list_digests(listing: Listing, split: str | None = None) -> set[bytes]:
+    """The distinct images of `split`, or of every split, labelled or not."""
+    rows = listing.rows
+    pairs = zip(rows.digests, rows.splits, strict=True)
+    return {digest for digest, name in pairs if digest and split in (None, name)}
