@@ -13,8 +13,9 @@ import pytest
 from support import run_cli, write_class_directories
 
 from coteach import Settings, __version__
+from coteach.config.budget import BUDGETS
 from coteach.config.plan import make_plan
-from coteach.config.settings import CASCADE_BACKBONES, QUALITIES
+from coteach.config.settings import QUALITIES
 from coteach.methods import METHODS
 from coteach.training import fit
 
@@ -84,7 +85,7 @@ def test_the_manuals_commands_and_snippets_run(tiny, tmp_path, monkeypatch):
     (tmp_path / "fixes.csv").write_text("image,label\ndog/0-0.png,cat\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(QUALITIES, "default", (tiny["backbone"], tiny["image_size"]))
-    monkeypatch.setitem(CASCADE_BACKBONES, "default", ())
+    monkeypatch.delitem(BUDGETS, "default")
     monkeypatch.setattr(fit, "make_plan", make_short_plan)
     pages = [
         ROOT / "docs/getting-started.md",

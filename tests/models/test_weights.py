@@ -20,6 +20,7 @@ from huggingface_hub import constants
 from support.hub_server import COMMIT
 
 from coteach.config import settings
+from coteach.config.budget import BUDGETS
 from coteach.errors import CoteachError, WeightsError
 from coteach.models import downloads, hub_cache, weights
 from coteach.models.paper_networks import PAPER_BACKBONES
@@ -71,10 +72,7 @@ def set_body_faults(hub, name, faults):
 
 
 def test_every_built_in_backbone_is_pinned():
-    names = {
-        name for name, _ in (*settings.QUALITIES.values(), *settings.DETAIL_BACKBONES.values())
-    }
-    names.update(*settings.ALTERNATIVE_BACKBONES.values(), *settings.CASCADE_BACKBONES.values())
+    names = {name for name, *_ in (*settings.QUALITIES.values(), *BUDGETS.values())}
     for recipe in (files("coteach.config") / "recipes").iterdir():
         names.add(tomllib.loads(recipe.read_text())["backbone"])
     assert names - PAPER_BACKBONES.keys() == weights.PINS.keys() - {"pinned", "tower"}

@@ -14,6 +14,7 @@ from support.training import MICRO_CNN
 import coteach
 from coteach.auditing.selection import measure_gain
 from coteach.config import settings
+from coteach.config.budget import BUDGETS
 from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.data.sources import Source
@@ -47,8 +48,9 @@ def backbone(tiny, tmp_path_factory):
     path = tmp_path_factory.mktemp("positions") / "test_vit.safetensors"
     safetensors.torch.save_file(weights, path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(settings.QUALITIES, "default", (str(path), IMAGE_SIZE))
-        patch.setattr(adaptation, "DEFAULTS", adaptation.DEFAULTS._replace(epochs=6))
+        patch.setitem(settings.QUALITIES, "best", (str(path), IMAGE_SIZE))
+        patch.delitem(BUDGETS, "best")
+        patch.setattr(adaptation, "DEFAULTS", adaptation.DEFAULTS._replace(epochs=9))
         patch.setattr(adaptation, "BLOCK_RATE", 0.5)
         yield str(path)
 
@@ -63,7 +65,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data, backbone):
-    return coteach.train(data, data.with_name("run"), epochs=4)
+    return coteach.train(data, data.with_name("run"), quality="best", epochs=4)
 
 
 def count_wrong_flags(run):
@@ -73,8 +75,8 @@ def count_wrong_flags(run):
 
 def test_a_run_adapts_where_that_helps_the_model_and_the_audit(run, data, tmp_path):
     assert run.record.is_adapted and "were adapted" in run.summary()
-    plain = coteach.train(data, tmp_path / "plain", adapt=False, epochs=4)
-    assert not plain.record.is_adapted and not (plain.directory / "adapter.npz").exists()
+    plain = coteach.train(data, tmp_path / "plain", quality="best", adapt=False, epochs=4)
+    assert not plain.record.is_adapted
     assert run.record.metrics.test_accuracy > 0.98 > 0.95 > plain.record.metrics.test_accuracy
     assert 2 * count_wrong_flags(run) < count_wrong_flags(plain)
     assert run.evaluate(data)["accuracy"] == run.record.metrics.test_accuracy
@@ -87,7 +89,9 @@ def test_predict_the_export_and_the_module_agree(run, data, tmp_path):
 def test_a_retrain_after_review_keeps_the_adapter(run, data, tmp_path, caplog):
     corrections = {f"train/1/{seed}.png": "0" for seed in range(0, 220, 22)}
     with caplog.at_level("INFO", "coteach"):
-        again = coteach.train(data, tmp_path / "again", corrections=corrections, epochs=1)
+        again = coteach.train(
+            data, tmp_path / "again", corrections=corrections, quality="best", epochs=1
+        )
     assert again.record.is_adapted and again.record.audit.reviewed == len(corrections)
     assert again.record.metrics.features_computed == 0 and "upper blocks" not in caplog.text
     assert run.record.settings["adapt"] is True
@@ -95,7 +99,9 @@ def test_a_retrain_after_review_keeps_the_adapter(run, data, tmp_path, caplog):
 
 def test_fine_tuning_is_audited_through_the_adapter(run, data, tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "prepare_template", lambda _: None)  # Spares a conversion.
-    tuned = coteach.train(data, tmp_path / "tuned", finetune=True, epochs=1, balanced_subset=64)
+    tuned = coteach.train(
+        data, tmp_path / "tuned", quality="best", finetune=True, epochs=1, balanced_subset=64
+    )
     assert tuned.record.is_adapted and tuned.suspects == run.suspects
     assert tuned.module()(torch.zeros(1, IMAGE_SIZE, IMAGE_SIZE, 3)).shape == (1, 2)
 
@@ -132,7 +138,7 @@ def test_a_trial_rejects_blocks_that_learn_nothing(
 ):
     monkeypatch.setattr(adaptation, "DEFAULTS", adaptation.DEFAULTS._replace(epochs=1))
     monkeypatch.setattr(adaptation, "BLOCK_RATE", 0)
-    assert not coteach.audit(data, tmp_path / "run").record.is_adapted
+    assert not coteach.audit(data, tmp_path / "run", quality="best").record.is_adapted
 
 
 def test_the_cache_keeps_only_the_newest_tokens(empty_feature_cache, monkeypatch):
@@ -181,11 +187,11 @@ def test_every_readout_runs_with_bfloat16_weights():
 
 
 def test_adaptation_is_refused_where_it_cannot_apply(photos, tiny, tmp_path):
-    for given in ({"backbone": "resnet18"}, {"quality": "fast"}, {"noise": "symmetric:0.2"}):
-        assert Settings().may_adapt and not Settings(**given).may_adapt
+    for given in ({"backbone": "resnet18"}, {"quality": "default"}, {"noise": "symmetric:0.2"}):
+        assert Settings(quality="best").may_adapt
+        assert not Settings(**{"quality": "best"} | given).may_adapt
     with pytest.raises(coteach.CoteachError, match="cannot be combined"):
         Settings(adapt=True, noise="symmetric:0.2")
-    assert not Settings(adapt=True, quality="best").get_alternative_backbones()
     convolutional = MICRO_CNN | {"pretrained": False}
     with pytest.raises(coteach.CoteachError, match="needs a vision transformer"):
         coteach.audit(photos, tmp_path / "a", adapt=True, **convolutional)

@@ -10,10 +10,10 @@ from support.backbones import load_shallow_weights, save_shallow_backbone
 from support.exports import assert_outputs_agree
 
 import coteach
-from coteach.auditing.cascade import MAX_SHARE, fit_gate, fit_imputation
 from coteach.auditing.index import FeatureIndex
 from coteach.config import settings
-from coteach.config.settings import Settings
+from coteach.config.budget import BUDGETS, Budget
+from coteach.features.cascade.fitting import fit_gate, fit_imputation, select_examples
 
 TRAINING_COUNT = 1000
 
@@ -41,7 +41,7 @@ def backbones(tiny, tmp_path_factory):
 def candidates(backbones):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(settings.QUALITIES, "default", (backbones[0], 32))
-        patch.setitem(settings.CASCADE_BACKBONES, "default", backbones)
+        patch.setitem(BUDGETS, "default", Budget(backbones[1], 32, 1.3 * TRAINING_COUNT))
         yield
 
 
@@ -59,10 +59,11 @@ def run(data, candidates):
     return coteach.train(data, data.with_name("run"), epochs=4)
 
 
-def test_a_run_chooses_the_backbone_that_helps(run, data, backbones, tmp_path):
-    assert run.record.cascade == backbones[1] and backbones[1] in run.summary()
+def test_the_uncertain_images_get_the_large_backbone(run, data, backbones, tmp_path):
+    assert run.record.cascade == backbones[1] and run.record.cascade_share == 0.29
+    assert f"{backbones[1]} on the most uncertain 29%" in run.summary()
     plain = coteach.train(data, tmp_path / "plain", cascade="none", epochs=4)
-    assert plain.record.cascade is None and not (plain.directory / "cascade.npz").exists()
+    assert plain.record.cascade is None
     assert run.record.metrics.test_accuracy > 0.98 > 0.93 > plain.record.metrics.test_accuracy
     assert run.evaluate(data)["accuracy"] == run.record.metrics.test_accuracy
     assert run.record.metrics.leaks.count == plain.record.metrics.leaks.count == 1
@@ -89,15 +90,16 @@ def test_predict_the_export_and_the_module_agree(run, data, tmp_path):
     module, counts = run.module(), []
     module[0].large.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0])))
     image_count = assert_outputs_agree(run, module, data / "test/0", tmp_path / "model.onnx")
-    assert 0.1 < sum(counts) / image_count < 1.4 * MAX_SHARE
+    assert 0.2 < sum(counts) / image_count < 0.4
 
 
 def test_a_retrain_and_the_resolved_settings_keep_the_cascade(run, data, tmp_path):
     corrections = {f"train/0/{seed}.png": "1" for seed in range(12, 52, 2)}
     again = coteach.audit(data, tmp_path / "again", corrections=corrections, history=False)
-    resolved = {name: run.record.settings[name] for name in ("backbone", "readouts", "cascade")}
+    names = "backbone", "image_size", "readouts", "cascade", "cascade_share"
+    resolved = {name: run.record.settings[name] for name in names}
     repeated = coteach.audit(data, tmp_path / "repeated", **resolved)
-    stored = [np.load(other.directory / "cascade.npz") for other in (run, again, repeated)]
+    stored = [np.load(other.directory / "plan.npz") for other in (run, again, repeated)]
     assert again.record.audit.reviewed == len(corrections)
     for name in stored[0]:
         assert all(np.array_equal(stored[0][name], other[name]) for other in stored[1:])
@@ -117,32 +119,13 @@ def test_no_large_backbone_runs_where_the_small_one_suffices(tmp_path, caplog):
     write_images(tmp_path / "data", range(TRAINING_COUNT), hard_every=0)
     caplog.set_level("INFO", "coteach")
     assert coteach.audit(tmp_path / "data", tmp_path / "run").record.cascade is None
-    assert "Looking for" in caplog.text and "uncertain images" not in caplog.text
+    assert "A first estimate: about 0% of the labels look wrong" in caplog.text
 
 
-def test_a_run_goes_on_without_a_backbone_that_is_useless_or_missing(
-    data, backbones, tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setitem(settings.CASCADE_BACKBONES, "default", (backbones[0], "absent.safetensors"))
-    assert coteach.audit(data, tmp_path / "run").record.cascade is None
-    assert "Going on without absent.safetensors" in caplog.text
-    with pytest.raises(coteach.CoteachError, match="absent.safetensors does not exist"):
-        coteach.audit(data, tmp_path / "named", cascade="absent.safetensors")
-
-
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"backbone": "resnet18"},
-        {"readouts": "output"},
-        {"noise": "symmetric:0.2"},
-    ],
-)
-def test_explicit_features_and_injected_noise_get_no_cascade(given):
-    assert Settings().get_cascade_backbones() and not Settings(**given).get_cascade_backbones()
-    if "noise" in given:
-        with pytest.raises(coteach.CoteachError, match="cannot be combined"):
-            Settings(cascade="resnet50", **given)
+def test_the_imputation_has_examples_of_every_class():
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(60), np.arange(60) + 1))
+    counts = np.bincount(labels[select_examples(labels)])
+    assert counts.sum() == 200 and counts[:3].tolist() == [1, 2, 3] and set(counts[3:]) == {3, 4}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -152,7 +135,8 @@ def test_the_gate_takes_the_boundary_and_imputation_recovers_a_linear_map(seed):
     features[:, :8] += 0.7 * labels[:, None]
     distances = np.abs(features[:, :8].mean(1) - 0.35)
     stored = (features * random.uniform(0.1, 10, 64) + 5).astype(np.float16)
-    is_uncertain = fit_gate(stored, labels, np.arange(2000)).gate.find_uncertain(stored)
+    is_uncertain = fit_gate(stored, labels, 0.2).find_uncertain(stored)
+    assert is_uncertain.mean() == pytest.approx(0.2, abs=0.005)
     assert distances[is_uncertain].mean() < distances.mean() / 3
     large = features @ random.normal(size=(64, 5)) + 30
     imputed = fit_imputation(stored[:1000], large[:1000]).apply(stored[1000:])

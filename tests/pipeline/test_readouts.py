@@ -10,14 +10,14 @@ from support import make_blobs
 import coteach
 from coteach.auditing.selection import select_blocks
 from coteach.models.backbones import load_inference_backbone
-from coteach.pipeline.selection import SAMPLE_SIZE
+from coteach.pipeline.planning.readouts import TEST_SIZE
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_selection_finds_the_signal_under_noise_and_ignores_chance(seed):
-    signal, labels, _ = make_blobs(SAMPLE_SIZE, wrong=0.4, width=64, seed=seed, spread=0.5)
-    useless = list(np.random.default_rng(seed).normal(size=(4, SAMPLE_SIZE, 64)))
-    rows = np.arange(SAMPLE_SIZE)
+    signal, labels, _ = make_blobs(TEST_SIZE, wrong=0.4, width=64, seed=seed, spread=0.5)
+    useless = list(np.random.default_rng(seed).normal(size=(4, TEST_SIZE, 64)))
+    rows = np.arange(TEST_SIZE)
     assert set(select_blocks([*useless[:2], signal, useless[2]], labels, rows)) - {0} == {2}
     assert select_blocks([signal, *useless], labels, rows) == [0]
     assert select_blocks(useless, labels, rows) == [0]

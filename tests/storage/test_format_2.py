@@ -12,7 +12,7 @@ from support.stored import FORMAT_2, copy_format_2_project
 
 import coteach
 from coteach.auditing.archive import read_archive, write_archive
-from coteach.auditing.cascade import Cascade
+from coteach.features.cascade.model import Cascade
 
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())
 

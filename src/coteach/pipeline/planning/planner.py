@@ -145,7 +145,7 @@ class _Planner:
         return round(min(share, SHARE_PER_ERROR * correction.error_rate), 4)
 
     def _get_budget_share(self, name: str) -> float:
-        draft, budget = self.draft, BUDGETS.get(self.settings.quality, BUDGETS["default"])
+        draft, budget = self.draft, BUDGETS.get(self.settings.quality) or BUDGETS["default"]
         return budget.compute_share(
             max(self.train_count, 1),
             full_cost=estimate_cost(draft.backbone, draft.image_size),
