@@ -70,6 +70,7 @@ def test_the_typed_keywords_are_the_settings():
         "decisions",
         "backbone",
         "cascade",
+        "class_description",
         "milestones",
         "stage2_milestones",
     ]
