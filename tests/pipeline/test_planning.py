@@ -40,7 +40,7 @@ def default_quality(blind, tiny, monkeypatch):
 def test_the_large_backbones_share_falls_with_the_data_and_the_total_cost_never_does():
     full, first = (estimate_cost(DINOV2_SMALL, size) for size in (196, 140))
     large, counts = estimate_cost(SIGLIP2_BASE, 196), np.array([2, 200, 1000, 2000, 5000, 10**6])
-    budget = Budget(SIGLIP2_BASE, 140, 3500)
+    budget = Budget(SIGLIP2_BASE, 140, 3750)
     shares = np.array([budget.compute_share(count, full, first, large) for count in counts])
     assert shares[:3].tolist() == [1, 1, 1] and 1 > shares[3] > shares[4] == shares[5] > 0.1
     assert (np.diff(counts * (first + shares * large)) > 0).all()

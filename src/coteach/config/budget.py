@@ -30,7 +30,7 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "default": Budget(SIGLIP2_BASE, 140, 3500),
+    "default": Budget(SIGLIP2_BASE, 140, 3750),
     "best": Budget(SIGLIP2_BASE, 224, math.inf),
 }
 
