@@ -125,8 +125,8 @@ def compare_end_to_end(
             result = score_run(work_directory / "run", data) | get_resources(timing)
             features = [data.load_run_features(split, work_directory / "run") for split in SPLITS]
         same_features = run_peer(data, features)
-        tool = f"`{quality}`: {record.architecture}, {', '.join(record.readouts)}"
-        tool += f", then {record.cascade}" if record.cascade else ""
+        tool = f"`{quality}`: {record.first_pass_size} pixels, {', '.join(record.readouts)}"
+        tool += f", then {record.cascade_share:.0%}" if record.cascade else ""
         yield [
             *format_row(data, tool, result),
             f"{(100 - result['accuracy']) / (100 - peer['accuracy']):.2f}",

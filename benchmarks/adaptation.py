@@ -15,14 +15,12 @@ from coteach.auditing.selection import correct_labels, measure_gain
 from coteach.features.extraction import extract_features
 from coteach.features.frozen import load_frozen_backbone
 from coteach.methods.cross_fitted import CrossFitted
+from coteach.pipeline.planning.adaptation import TRIAL_SIZE
+from coteach.pipeline.planning.readouts import choose_readouts
+from coteach.pipeline.planning.sample import Sample
 from coteach.pipeline.prepare import prepare_data
-from coteach.pipeline.selection import choose_features, draw_sample
 from coteach.training import adaptation
 
-STAGE1_ONLY = {
-    "training.adaptation.DEFAULTS": adaptation.DEFAULTS._replace(epochs=3),  # as many steps
-    "methods.cross_fitted.CrossFitted.phases": lambda self, all=CrossFitted.phases: all(self)[:2],
-}
 GIVEN_LABELS = {
     "methods.cross_fitted.CrossFitted.smooth_posterior": CrossFitted.get_one_hot_labels,
 }
@@ -30,9 +28,7 @@ VARIANTS: dict[str, dict[str, object] | None] = {
     "frozen features alone": None,
     "adapted": {},
     "without Nested Dropout": {"methods.cross_fitted.CrossFitted.regulariser": "none"},
-    "without stage 2": STAGE1_ONLY,
     "on the given labels": GIVEN_LABELS,
-    "… without stage 2": GIVEN_LABELS | STAGE1_ONLY,
 }
 
 
@@ -40,8 +36,9 @@ VARIANTS: dict[str, dict[str, object] | None] = {
 def prepare_scoring(data: Column) -> Callable[[bool], str]:
     dataset = prepare_data(data.read("train").listing, Settings(), None, None).dataset
     backbone = load_frozen_backbone(*Settings().get_backbone_and_size())
-    backbone, _ = choose_features(dataset.listing, [backbone], keep_tokens=True)
-    sample, labels = draw_sample(dataset.listing)
+    drawn = Sample.draw(dataset.listing)
+    backbone = backbone.select_readouts(choose_readouts(drawn, backbone, keep_tokens=True)[0])
+    sample, labels = drawn.select_test(TRIAL_SIZE)
     frozen, tokens = (
         extract_features(sample.sources, part, sample.digests).values
         for part in (backbone, backbone.select_tokens())

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coteach.config.readouts import OUTPUT
+from coteach.config.runtime import resolve_runtime
 from coteach.config.settings import QUALITIES
 from coteach.data.dataset import Dataset, build_dataset
 from coteach.data.listing import ReadOptions
@@ -67,7 +68,7 @@ class Column:
 
     def load_run_features(self, split: str, directory: Path) -> np.ndarray:
         extractor, rows = (
-            ReferenceRun.load(directory).load_extractor("auto", ()),
+            ReferenceRun.load(directory).load_extractor(resolve_runtime(), ()),
             self.read(split).train,
         )
         return extractor.extract_features(rows.sources).values

@@ -11,16 +11,17 @@ from benchmarks.on_features import Arrays, run_trial
 from coteach.auditing.selection import MIN_Z_SCORE, select_blocks
 from coteach.config.readouts import list_readouts
 from coteach.data.digests import add_digests
-from coteach.pipeline.selection import SAMPLE_SIZE, draw_sample
+from coteach.pipeline.planning.readouts import TEST_SIZE
+from coteach.pipeline.planning.sample import Sample
 
 READOUTS = list_readouts(12)
 # The suffixes of the candidates, the sample size, and the z-score that a step needs.
 VARIANTS = {
-    "`auto`": ("", SAMPLE_SIZE, MIN_Z_SCORE),
-    "`output` alone": ("output", SAMPLE_SIZE, MIN_Z_SCORE),
-    "without `centre`": (("output", "mean", "max"), SAMPLE_SIZE, MIN_Z_SCORE),
+    "`auto`": ("", TEST_SIZE, MIN_Z_SCORE),
+    "`output` alone": ("output", TEST_SIZE, MIN_Z_SCORE),
+    "without `centre`": (("output", "mean", "max"), TEST_SIZE, MIN_Z_SCORE),
     "on 300 images": ("", 300, MIN_Z_SCORE),
-    "taking three standard errors": ("", SAMPLE_SIZE, 3),
+    "taking three standard errors": ("", TEST_SIZE, 3),
 }
 
 
@@ -49,7 +50,7 @@ def measure_cells(
     candidates = [name for name in READOUTS if name.endswith(suffixes)]
     for data in columns:
         dataset = data.read("train")
-        sample, labels = draw_sample(add_digests(dataset.listing)[0], size)
+        sample, labels = Sample.draw(add_digests(dataset.listing)[0]).select_test(size)
         row_by_name = {name: row for row, name in enumerate(dataset.train.names)}
         rows = [row_by_name[name] for name in sample.names]
         blocks = [load_blocks(data, "train")[name][rows] for name in candidates]
