@@ -51,6 +51,8 @@ class LabelAuditor:
         noise_interval_: That `estimate`, and the `low` and `high` rates that fit the data.
         class_reliability_: By class, from 0 to 1: how well its mistakes can be told from overlap.
         class_faults_: Labels that cannot be told apart, and blocks under the wrong label.
+        name_matches_: By label, the other class whose embedding its rows match, as when two names
+            are swapped.
         is_instance_dependent_: Whether the noise depends on the features as well as the class.
         held_out_accuracy_: The share of labels that strictly held-out predictions match.
         held_out_predicted_: Those predictions. It is not saved.
@@ -122,11 +124,11 @@ class LabelAuditor:
         self.groups_ = merge_groups(groups, scenes)
         if index is None or probabilities is not None:
             probabilities = inputs.convert_probabilities(probabilities, len(labels), len(classes))
-        zero_shot = None
+        zero_shot, name_matches = None, dict[int, int]()
         if index and probabilities is None and class_embeddings is not None:
             shape = len(classes), index.scaled.shape[1]
             embeddings = inputs.convert_matrix(class_embeddings, "class_embeddings", *shape)
-            zero_shot = fit_zero_shot(index, embeddings, labels, self.groups_)
+            zero_shot, name_matches = fit_zero_shot(index, embeddings, labels)
         problem = AuditProblem(
             index=index,
             probabilities=probabilities,
@@ -173,6 +175,7 @@ class LabelAuditor:
             trusted=observed.reviewed >= 0,
             reviewed=np.full(len(labels), -1),
             zero_shot=zero_shot,
+            name_matches=name_matches,
         )
         return self.update({})
 
@@ -214,6 +217,7 @@ class LabelAuditor:
             fault._replace(label=names[fault.label], other=names[fault.other])
             for fault in list_class_faults(labels, suggested, self.suspect_, ids)
         ]
+        self.name_matches_ = {names[a]: names[b] for a, b in state.name_matches.items()}
         self.is_instance_dependent_ = state.model.pooling.dependent_weight > 0.5
         self.held_out_accuracy_, self.informed_ = state.held_out_accuracy, state.informed
         return self

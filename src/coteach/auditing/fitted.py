@@ -1,6 +1,6 @@
 """The stored state of a fitted audit, and the scoring of new rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,7 @@ class FittedAudit:
     trusted: np.ndarray  # reviewed before `fit`
     reviewed: np.ndarray  # by `update`
     zero_shot: ZeroShot | None = None
+    name_matches: dict[int, int] = field(default_factory=dict)
 
     def score_samples(self, features: Any, labels: Any, probabilities: Any) -> SampleScores:
         references, config = self.references, self.config

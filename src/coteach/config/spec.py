@@ -20,6 +20,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     sigma: Annotated[float, msgspec.Meta(gt=0)]
     dropout: Annotated[float, msgspec.Meta(ge=0, lt=1)]
     classifier_bias: bool
+    has_prior: bool = False  # a linear layer, whose logits are added to the networks'
 
     @classmethod
     def from_plan(

@@ -109,6 +109,9 @@ def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) ->
         bias = [] if classifier.bias is None else [classifier.bias]
         logits.append(add_node(graph, "Gemm", features, classifier.weight[:, :k], *bias, transB=1))
     mean_logits = add_node(graph, "Mean", *logits)
+    if prior := ensemble.prior:
+        prior_logits = add_node(graph, "Gemm", inputs[0], prior.weight, prior.bias, transB=1)
+        mean_logits = add_node(graph, "Add", mean_logits, prior_logits)
     graph.node.append(helper.make_node("Softmax", [mean_logits], ["probabilities"], axis=1))
     shape = ["batch", networks[0].classifier.out_features]
     graph.output[0].CopyFrom(

@@ -134,8 +134,9 @@ class Ensemble(nn.Module):
         self.scaler = scaler or nn.Identity()
         self.networks = nn.ModuleList(networks)
         self.k_star = networks[0].k_star
+        self.prior: nn.Linear | None = None  # from the class names
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = self.scaler(inputs)
         logits = torch.stack([network(inputs, Mask(self.k_star)) for network in self.networks])
-        return logits.mean(0).softmax(1)
+        return (logits.mean(0) + (self.prior(inputs) if self.prior else 0)).softmax(1)

@@ -11,7 +11,7 @@ from coteach.auditing.scaling import Scaling
 from coteach.config.spec import ModelSpec
 from coteach.errors import CoteachError
 from coteach.models.backbones import load_backbone
-from coteach.models.network import Ensemble, Network, Scaler
+from coteach.models.network import Ensemble, Network, Scaler, build_linear
 
 
 def restore_fine_tuned(
@@ -32,6 +32,10 @@ def restore_heads(
     with torch.random.fork_rng([]):
         heads = [Network(spec, nn.Identity(), width) for _ in range(spec.network_count)]
     ensemble = Ensemble(heads, Scaler(Scaling(ones, ones, measured_width)))
+    if spec.has_prior:
+        ensemble.prior = build_linear(
+            np.zeros((width, spec.class_count)), np.zeros(spec.class_count)
+        )
     return _load_weights(ensemble, k_star, weights_path)
 
 

@@ -126,6 +126,7 @@ def _describe_fit(summary: AuditSummary, auditor: LabelAuditor, dataset: Dataset
         noise_interval=auditor.noise_interval_[1:],
         class_reliability=[round(float(value), 3) for value in auditor.class_reliability_],
         class_faults=faults,
+        name_matches={classes[a]: classes[b] for a, b in auditor.name_matches_.items()},
         annotators=annotators,
         held_out_score=summarise_accuracy(
             dataset.train.labels, auditor.held_out_predicted_, classes

@@ -198,6 +198,11 @@ def format_class_faults(record: Record, limit: int) -> list[str]:
     ]
     if (rest := len(audit.class_faults) - limit) > 0:
         lines.append(f"{schema.RECORD} lists {format_count(rest, 'more pair')} of classes.")
+    lines[:0] = [
+        f"The images labelled {label!r} match the name {other!r} better than their own. If the "
+        "names are swapped, rename the classes; no image was flagged for this."
+        for label, other in audit.name_matches.items()
+    ]
     if unreliable := list_unreliable_classes(record):
         lines.append(
             f"Mistakes cannot be told from overlap between classes in {format_names(unreliable)}, "

@@ -136,6 +136,7 @@ class AuditSummary(Struct, frozen=True):
     noise_interval: tuple[float, float] | None = None
     class_reliability: list[float] = []
     class_faults: list[ClassFaultRecord] = []
+    name_matches: dict[str, str] = {}  # by label: the other class whose name its images match
     annotators: list[AnnotatorRecord] = []
     splits: dict[str, SplitSummary] = {}
     unfamiliar: int = 0

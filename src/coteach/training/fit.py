@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from coteach import distributed, progress
 from coteach.auditing.auditor import LabelAuditor
@@ -16,11 +17,12 @@ from coteach.config.spec import ModelSpec
 from coteach.methods import get_method
 from coteach.methods.base import Method, Task
 from coteach.models.hardware import preserve_random_state
-from coteach.models.network import Ensemble
+from coteach.models.network import Ensemble, build_linear
 from coteach.storage.record import ValidationSource
 from coteach.training.learner import NetworkLearner
 from coteach.training.loop import Loop
 from coteach.training.modes import FrozenMode, TrainingMode
+from coteach.training.prior import fit_prior_weight
 from coteach.training.store import Store
 from coteach.training.temperature import fit_logit_scale, scale_logits
 from coteach.training.validation import Score, Validation, validate_networks
@@ -113,7 +115,8 @@ def fit_networks(
     model, rows = Ensemble(networks, mode.create_scaler()).eval(), np.r_[training, held_out]
     if method.replica and isinstance(mode, FrozenMode):
         resolved = apply_plan(settings, plan)  # or a replica's fewer samples would change it
-        scale_logits(model, _fit_temperature(model, mode, labels, resolved, method.replica))
+        _calibrate_model(model, mode, labels, resolved, method.replica)
+        spec = structs.replace(spec, has_prior=model.prior is not None)
     if labels.class_weights is not None:
         apply_class_weights(model, labels.class_weights)
     failures = distributed.gather_objects(feed.unreadable)
@@ -121,11 +124,12 @@ def fit_networks(
     return FitResult(model, spec, plan, score, validated_on, loop.position.history, unreadable)
 
 
-def _fit_temperature(
+def _calibrate_model(
     model: Ensemble, mode: FrozenMode, labels: Labels, settings: Settings, method: type[Method]
-) -> float:
-    """Returns the logit scale. `model` was trained on every sample, so a replica is trained
-    without the calibration rows. After one epoch `model` has memorised nothing, and is used itself.
+) -> None:
+    """Adds the prior, and scales the logits. `model` was trained on every sample, so a replica is
+    trained without the calibration rows. After one epoch `model` has memorised nothing, and is used
+    itself.
     """
     assert labels.auditor is not None
     rows = np.flatnonzero(labels.training >= 0)
@@ -133,19 +137,26 @@ def _fit_temperature(
     is_held_out = select_holdout(labels.training[rows], labels.groups[rows], share, settings.seed)
     held_out = rows[is_held_out]
     if not len(held_out):
-        return 1
+        return
+    replica = model
     if settings.epochs != 1:
         training = labels.training.copy()
         training[held_out] = -1
         rest = replace(labels, training=training, class_weights=None, sample_weights=None)
         settings = replace(settings, schedule_scale=1 / (1 - share))  # as many steps as `model`
         with progress.suppress_messages():
-            model = fit_networks(mode, rest, settings, Store(), method).model
-    head = copy.deepcopy(model)
-    head.scaler = torch.nn.Identity()
+            replica = fit_networks(mode, rest, settings, Store(), method).model
+    head, targets = copy.deepcopy(replica), labels.auditor.posterior_[held_out]
+    head.scaler, inputs = torch.nn.Identity(), mode.features[held_out]
     with torch.inference_mode():
-        probabilities = head(torch.from_numpy(mode.features[held_out]))
-    return fit_logit_scale(probabilities, labels.auditor.posterior_[held_out])
+        probabilities = head(torch.from_numpy(inputs))
+    if zero_shot := labels.auditor.get_zero_shot_classifier():
+        logits = probabilities.clamp(min=1e-30).log()
+        prior_logits = torch.from_numpy(zero_shot.compute_logits(inputs))
+        weight = fit_prior_weight(logits, prior_logits, targets)
+        model.prior = build_linear(weight * zero_shot.weights, weight * zero_shot.intercept)
+        probabilities = (logits + weight * prior_logits).softmax(1)
+    scale_logits(model, fit_logit_scale(probabilities, targets))
 
 
 def _split_inputs(labels: Labels, settings: Settings, method: type[Method]) -> Split:

@@ -25,6 +25,7 @@ def fit_logit_scale(probabilities: Tensor, targets: np.ndarray) -> float:
 
 def scale_logits(model: Ensemble, scale: float) -> None:
     with torch.no_grad():
-        for network in model.networks:
-            for parameter in network.get_submodule("classifier").parameters():
+        layers = [network.get_submodule("classifier") for network in model.networks]
+        for layer in filter(None, [*layers, model.prior]):
+            for parameter in layer.parameters():
                 parameter.mul_(scale)
