@@ -69,12 +69,13 @@ def fit_zero_shot(
 
 
 def _match_classes(alignments: np.ndarray, is_eligible: np.ndarray) -> dict[int, int]:
-    """Assign each class one embedding, and return those that clearly prefer another's. With one
-    each, a general name, which also fits the classes near its own, is not reported."""
+    """Assign each class one embedding, and return those that clearly prefer that of a class which
+    does so too. So a general name, which also fits the classes near its own, is not reported."""
     classes = np.flatnonzero(is_eligible)
     others = classes[linear_sum_assignment(alignments[np.ix_(classes, classes)], maximize=True)[1]]
     baseline = np.maximum(alignments[classes, classes], CHANCE_ALIGNMENT)
     is_clear = alignments[classes, others] > baseline + CHANCE_ALIGNMENT
+    is_clear &= np.isin(others, classes[is_clear])
     return dict(zip(classes[is_clear].tolist(), others[is_clear].tolist(), strict=True))
 
 

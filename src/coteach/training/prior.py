@@ -6,7 +6,7 @@ from scipy import optimize
 from torch import Tensor
 
 # Beside a head, on sets of a few hundred images. It counts for as much as `PRIOR_ROW_COUNT` rows.
-DEFAULT_WEIGHT, PRIOR_ROW_COUNT = 0.6, 20
+DEFAULT_WEIGHT, PRIOR_ROW_COUNT = 1.0, 20
 
 
 def fit_prior_weight(logits: Tensor, prior_logits: Tensor, targets: np.ndarray) -> float:
