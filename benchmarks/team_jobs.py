@@ -25,11 +25,16 @@ from benchmarks.audit_cases import SIGN_READOUTS, flip_labels, load_column, sele
 from benchmarks.common import COTEACH, DATA, parse_column, print_table, time_process
 from benchmarks.on_features import Arrays
 from coteach import LabelAuditor, progress
+from coteach.auditing.index import FeatureIndex
+from coteach.config.settings import QUALITIES
 from coteach.data import boxes
 from coteach.data.listing import ReadOptions
 from coteach.data.readers import read_listing
+from coteach.data.sources import Source
 from coteach.data.writers import write_dataset
 from coteach.data.writers.changes import Change
+from coteach.features.extraction import extract_features
+from coteach.features.frozen import load_frozen_backbone
 
 Rows = Iterator[list[object]]
 SEEDS = range(3)
@@ -201,19 +206,59 @@ def measure_unfamiliar(_: Path) -> Rows:
     for name, data, others in cases:
         test = np.concatenate([data.test_features[:2000], others[:1000]])
         is_other = np.arange(len(test)) >= len(data.test_features[:2000])
-        auditor = LabelAuditor().fit(data.features, data.labels)
-        scores = auditor.score_samples(test).outlier_score
+        index = FeatureIndex.build(data.features)
+        auditor = LabelAuditor().fit(index, data.labels)
+        model = auditor.get_outlier_model()
+        predicted = np.searchsorted(auditor.classes_, auditor.score_samples(test).predicted)
+        scores = model.compute_novelty(index.scaling.transform(test), predicted)
         train, test = normalise_arrays(data.features, test)
         with contextlib.redirect_stdout(io.StringIO()):
             (detector := OutOfDistribution()).fit(features=train)
             both = [roc_auc_score(is_other, s) for s in (scores, -detector.score(features=test))]
-        usual, other = (
-            (scores > auditor.config.outlier_threshold)[is_other == flag].mean() for flag in (0, 1)
-        )
+        usual, other = ((scores > model.novelty_threshold)[is_other == f].mean() for f in (0, 1))
         yield [
             f"unfamiliar images, {name}: AUROC",
             *format_pairs([both]),
             f"marks {other:.0%} of them, and {usual:.1%} of the usual",
+        ]
+
+
+def plant_foreign_rows(
+    data: Arrays, foreign: np.ndarray, row_count: int, seed: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield features and labels: `row_count` rows of `data`, and then 1 to 30 rows of `foreign`,
+    with random labels or with one label."""
+    random = np.random.default_rng(seed)
+    for count, label_count in ((1, 1), (4, 4), (4, 1), (12, 12), (12, 1), (30, 30), (30, 1)):
+        rows = random.permutation(len(data.labels))[:row_count]
+        labels = np.resize(random.choice(data.labels[rows], label_count), count)
+        planted = random.permutation(foreign)[:count]
+        yield np.r_[data.features[rows], planted], np.r_[data.labels[rows], labels]
+
+
+def measure_foreign(_: Path) -> Rows:
+    """Blood smears, which form a tight cluster, and another data set's images, which vary."""
+    clothing, cifar = load_column("clothing:lookalike"), load_column("cifar10n:worst")
+    paths = sorted((DATA / "cells/JPEGImages").iterdir())[::11]
+    backbone = load_frozen_backbone(*QUALITIES["default"])
+    smears = extract_features([Source(str(path)) for path in paths], backbone).values
+    for name, data, foreign in (
+        ("clothing; blood smears", clothing, smears),
+        ("clothing; cifar10n", clothing, cifar.test_features),
+        ("cifar10n; blood smears", cifar, smears),
+        ("cifar10n; clothing", cifar, clothing.test_features),
+    ):
+        shares = []
+        for seed, row_count in enumerate((300, 1000, 3500)):
+            for features, labels in plant_foreign_rows(data, foreign, row_count, seed):
+                auditor = LabelAuditor().fit(features, labels)
+                flags = auditor.outlier_score_ > auditor.config.outlier_threshold
+                shares.append([flags[row_count:].mean(), flags[:row_count].mean()])
+        flagged, others = np.mean(shares, 0)
+        yield [
+            f"foreign images, {name}: flagged",
+            f"{100 * flagged:.1f}",
+            f"and {others:.1%} of the others",
         ]
 
 
@@ -280,6 +325,7 @@ PARTS = [
     measure_batches,
     measure_annotators,
     measure_unfamiliar,
+    measure_foreign,
     measure_boxes,
     measure_speed,
 ]

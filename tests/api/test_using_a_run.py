@@ -64,10 +64,10 @@ def test_an_image_unlike_the_training_data_is_marked_everywhere(exact_run, clean
     assert (usual.out_of_distribution, unusual.out_of_distribution) == (False, True)
     assert np.mean([p.out_of_distribution for p in run.predict(clean_photos)]) < 0.1
     with torch.inference_mode():
-        features = run.module()[0](torch.from_numpy(images)).numpy()
-    expected = (
-        run.load_auditor().score_samples(features, [usual.label, unusual.label]).outlier_score
-    )
+        backbone, ensemble = run.module()
+        scaled = ensemble.scaler(backbone(torch.from_numpy(images))).numpy()
+    predicted = np.array([run.classes.index(p.label) for p in (usual, unusual)])
+    expected = run.load_auditor().get_outlier_model().compute_novelty(scaled, predicted)
     assert [usual.outlier_score, unusual.outlier_score] == pytest.approx(expected, abs=0.02)
     for flags, expected in (([], []), (["--out-of-distribution"], [[False, True]])):
         run_cli("export", exact_run, "--out", tmp_path / "m.onnx", *flags)

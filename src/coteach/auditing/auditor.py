@@ -24,7 +24,8 @@ from coteach.auditing.em import ObservedLabels
 from coteach.auditing.fitted import FittedAudit, RowFindings, SampleScores
 from coteach.auditing.fitting import AuditProblem, fit_posterior
 from coteach.auditing.index import FeatureIndex
-from coteach.auditing.outliers import OutlierModel, fit_outlier_model
+from coteach.auditing.outlier_fitting import fit_outlier_model
+from coteach.auditing.outliers import OutlierModel
 from coteach.auditing.posterior import PosteriorEstimate
 from coteach.auditing.spot_check import Interval
 from coteach.auditing.votes import apply_votes, reconcile_copies
@@ -146,7 +147,7 @@ class LabelAuditor:
         outliers, outlier_scores = None, np.zeros(len(labels), np.float32)
         if index:
             outliers, outlier_scores = fit_outlier_model(
-                index, labels, self.groups_, len(classes), self.config
+                index, labels, estimate.posterior, estimate.predicted, self.groups_, self.config
             )
         self.posterior_, interval = self._add_evidence(
             estimate, observed, named_votes or votes or {}, index

@@ -52,9 +52,12 @@ class AuditConfig:
     max_set_share: float = 1 / 3  # of a class
     scene_agreement: float = 0.75
 
-    outlier_threshold: float = 3.5  # in robust standard deviations
-    outlier_core_share: float = 0.8  # of the rows, by the consistency of the labels around them
+    outlier_threshold: float = 2.5  # in robust standard deviations
     outlier_shrinkage: float = 0.6
+    outlier_cluster_size: int = 40  # A smaller cluster, far from all other rows, is isolated.
+    outlier_similarity: float = 0.8  # relative to the median, below which a row is isolated
+    doubt_weight: float = 0.5  # beside the distance, in `predict`
+    false_alarm_rate: float = 0.02  # of `predict`, on held-out training rows
 
 
 DEFAULT_CONFIG = AuditConfig()

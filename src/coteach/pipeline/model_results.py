@@ -27,6 +27,7 @@ def collect_model_results(
 
         architecture = get_architecture(trained.backbone)
     has_score = settings.audit and not settings.finetune
+    outliers = analysis.auditor.get_outlier_model() if has_score else None
     record = structs.replace(
         results.record,
         preprocessing=InputShape.from_preprocessing(trained.preprocessing),
@@ -35,7 +36,7 @@ def collect_model_results(
         model=trained.fit.spec,
         settings=_resolve_settings(settings, trained, results.record),
         metrics=_compute_metrics(analysis, trained),
-        outlier_threshold=analysis.auditor.config.outlier_threshold if has_score else None,
+        outlier_threshold=outliers.novelty_threshold if outliers else None,
     )
     return replace(results, record=record)
 

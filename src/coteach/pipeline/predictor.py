@@ -54,7 +54,7 @@ class Predictor:
 
         def split_output(output: np.ndarray) -> ModelOutput:
             rest, predicted = output[class_count:], output[None, :class_count].argmax(1)
-            scores = outliers.compute_scores(rest[None], predicted) if outliers else rest
+            scores = outliers.compute_novelty(rest[None], predicted) if outliers else rest
             return ModelOutput(output[:class_count], float(scores[0]) if len(scores) else None)
 
         return (

@@ -54,9 +54,7 @@ def score_splits(
             is_unfamiliar = np.full(len(rows), summary.has_drifted)
             if features and values is not None:
                 neighbours = find_neighbours(features.index.scaling.view_scaled(values))
-                is_unfamiliar |= find_unfamiliar_rows(
-                    scores.outlier_score, neighbours, auditor.config
-                )
+                is_unfamiliar |= find_unfamiliar_rows(scores.outlier_score, neighbours)
             result[split] = SplitScores(rows, scores, is_unfamiliar, summary)
     if features and result:
         embed_features = fit_embedding(max(features.features.values(), key=len))
@@ -72,9 +70,7 @@ def _collect_fitted_scores(auditor: LabelAuditor, features: FeatureSet | None) -
     scores = SampleScores(*verdicts, outlier_scores, auditor.posterior_, np.full(len(rows), -1))
     is_unfamiliar = np.zeros(len(rows), bool)
     if features:
-        is_unfamiliar = find_unfamiliar_rows(
-            outlier_scores, features.index.neighbours, auditor.config
-        )
+        is_unfamiliar = find_unfamiliar_rows(outlier_scores, features.index.neighbours)
     return SplitScores(rows, scores, is_unfamiliar, None)
 
 

@@ -39,8 +39,10 @@ class Ranking:
         """Return a class other than the row's label, or NO_LABEL. With `use_runner_up`, fall back
         to the most probable other class where the audit agrees with the label."""
         findings, label = self.findings, self.labels.get_label(row)
+        if findings["outlier"][row]:
+            return NO_LABEL
         options = [self.suggested[row], self.reranker.suggested[row]]
-        if use_runner_up and not findings["outlier"][row]:
+        if use_runner_up:
             classes = np.array(findings.get_cell("target_classes", row) or [], int)
             order = np.argsort(findings.get_cell("target_probabilities", row) or [])[::-1]
             options += self.labels.rename_classes(classes[order]).tolist()
