@@ -200,6 +200,20 @@ def test_a_correction_raises_the_rank_of_its_nearest_neighbours(clustered_audit,
         assert list_rows(session, **query) == before
 
 
+def test_an_outlier_gets_no_suggestion_even_after_its_neighbours_correction(tmp_path):
+    features, labels, _ = make_blobs(200, wrong=0.1, width=8)
+    random = np.random.default_rng(0)
+    features = features @ random.normal(size=(8, 64)) + random.normal(size=(200, 64))
+    features[:8] = random.normal(0, 6, 64) + random.normal(size=(8, 64))
+    run = coteach.audit(labels, tmp_path / "run", features=features)
+    rows = [index for index, row in enumerate(run.labels) if int(row.image.split("#")[1]) < 8]
+    assert all(run.labels[row].outlier and not run.labels[row].suggested for row in rows)
+    session = open_session(run.directory)
+    session.save_decisions([(rows[0], (session.findings["label"][rows[0]] + 1) % 3)])
+    items = build_screen(session, Query(queue="outliers", limit=20))["items"]
+    assert len(items) >= 7 and {item["suggested"] for item in items} == {None}
+
+
 def test_the_estimate_starts_as_the_audits_and_follows_its_update(clustered_audit, tmp_path):
     session = open_session(shutil.copytree(clustered_audit.directory, tmp_path / "run"))
     audit, findings = clustered_audit.record.audit, session.findings

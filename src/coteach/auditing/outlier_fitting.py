@@ -58,8 +58,8 @@ def fit_outlier_model(
         centred = values - np.median(values[is_in_range])
         return _compute_class_medians(centred, labels, weights.member, class_count).clip(0)
 
-    # A class that lies far from the rest, as defects do, also varies by about half that much. An excess
-    # of under one spread is usual, and to allow for it would hide the class's outliers.
+    # A class that lies far from the rest, as defects do, also varies by about half that much. An
+    # excess of one spread is usual, and an allowance for it would hide the class's outliers.
     excess = compute_class_excess(fit.distances)
     spreads = np.maximum(spread, excess / 2)
     model = OutlierModel(fit.metric, median + (excess - spread).clip(0), spreads)

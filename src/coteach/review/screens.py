@@ -109,7 +109,8 @@ def _describe_item(session: Session, row: int, query: Query) -> dict[str, Any]:
     suggested = ranking.get_suggestion(row, query.queue in RANKED_QUEUES)
     is_expected_wrong = label < 0 or ranking.is_suspect[row] or (p_wrong or 0) >= 0.5
     duplicates = session.queues.find_duplicates(row)
-    if findings["conflict"][row] and (consensus := ranking.find_consensus(duplicates)) != label:
+    has_consensus = findings["conflict"][row] and not findings["outlier"][row]
+    if has_consensus and (consensus := ranking.find_consensus(duplicates)) != label:
         suggested, is_expected_wrong = consensus, True
     if earlier := session.earlier_decisions.get(row):
         decided = labels.find_class(earlier.label) if earlier.label else label
