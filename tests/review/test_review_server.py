@@ -185,6 +185,7 @@ def clustered_audit(tmp_path_factory):
 
 def test_a_correction_raises_the_rank_of_its_nearest_neighbours(clustered_audit, tmp_path):
     session = open_session(shutil.copytree(clustered_audit.directory, tmp_path / "run"))
+    session.findings["outlier"][:] = False  # The clusters are outliers, which get no suggestion.
     clusters = np.array([int(row.image.split("#")[1]) // 30 for row in clustered_audit.labels])
     query = {"queue": "all", "limit": 20, "skipped": list(range(len(clustered_audit.suspects)))}
     before = list_rows(session, **query)

@@ -52,7 +52,7 @@ class AuditConfig:
     max_set_share: float = 1 / 3  # of a class
     scene_agreement: float = 0.75
 
-    outlier_threshold: float = 2.5  # in robust standard deviations
+    outlier_threshold: float = 2.75  # in robust standard deviations
     outlier_shrinkage: float = 0.6
     outlier_cluster_size: int = 40  # A smaller cluster, far from all other rows, is isolated.
     outlier_similarity: float = 0.8  # relative to the median, below which a row is isolated
