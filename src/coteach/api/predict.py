@@ -32,7 +32,8 @@ class Prediction(NamedTuple):
         problem: The reason why the image cannot be read, or an empty string.
         out_of_distribution: Whether `outlier_score` exceeds the run's threshold. It is None if
             the run has no threshold, or if the image cannot be read.
-        outlier_score: A score that is higher for images unlike the training images, or None.
+        outlier_score: A score that is higher for an image that is unlike the training images or
+            lies between their classes, or None.
         probabilities: The probabilities of the `top_k` classes, in descending order.
     """
 
