@@ -1,5 +1,6 @@
 """Conversion to ONNX and to int8."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -18,20 +19,24 @@ from coteach import cache
 from coteach.features.conversion import GraphRequest
 from coteach.features.pruning import prune_graph
 from coteach.inference.engines import OnnxEngine
-from coteach.models import backbones, graphs
-from coteach.models.quantisation import quantise_graph, try_quantise_graph
+from coteach.models import backbones, graphs, quantisation
+from coteach.models.quantisation import quantise_graph, select_int8_graph
 
-DEPTH = 2  # The time of a conversion is proportional to it.
+DEPTH = 2
 SHALLOW = {"backbone": "hf-hub:example/test_vit", "image_size": 32, "pretrained": False}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cache_shallow_models(tmp_path_factory):
-    """Cache the configurations of two shallow transformers, for this process and its children."""
+    """Cache the configurations of shallow transformers, for this process and its children."""
     root = tmp_path_factory.mktemp("hub")
-    for name, depth in (("test_vit", DEPTH), ("test_vit4", 1)):
+    for name, (architecture, arguments) in {
+        "test_vit": ("test_vit", {"depth": DEPTH}),
+        "test_vit4": ("test_vit4", {"depth": 1}),
+        "quick_gelu": ("test_vit", {"depth": 1, "act_layer": "quick_gelu"}),
+    }.items():
         (snapshot := root / f"models--example--{name}/snapshots/main").mkdir(parents=True)
-        config = {"architecture": name, "model_args": {"depth": depth}, "pretrained_cfg": {}}
+        config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": {}}
         (snapshot / "config.json").write_text(json.dumps(config))
     with pytest.MonkeyPatch.context() as monkeypatch:
         for name, value in (("HF_HUB_CACHE", str(root)), ("HF_HUB_OFFLINE", "1")):
@@ -68,30 +73,52 @@ def test_an_outlier_token_does_not_reduce_the_precision_of_the_others():
             features = Gather<axis = 1>(product, last)
         }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
-    expected = tokens[:, -1] @ weights
-    assert np.abs(OnnxEngine(quantise_graph(model), 1)(tokens) - expected).max() > 5
-    accepted = try_quantise_graph(model, tokens, expected)
+    expected, build_graph = tokens[:, -1] @ weights, functools.partial(quantise_graph, model)
+    assert np.abs(OnnxEngine(quantise_graph(model, "tensor"), 1)(tokens) - expected).max() > 5
+    accepted = select_int8_graph(build_graph, tokens, expected)
     assert count_int8_layers(accepted) == 1
     assert np.abs(OnnxEngine(accepted, 1)(tokens) - expected).max() < 0.5
-    assert try_quantise_graph(model, tokens, -expected) is None
+    assert select_int8_graph(build_graph, tokens, -expected) is None
     expected[0] *= -1  # One probe does not decide.
-    assert try_quantise_graph(model, tokens, expected) == accepted
+    assert select_int8_graph(build_graph, tokens, expected) == accepted
 
 
 def test_every_linear_layer_of_every_readout_is_quantised(artifact):
     metadata, graph = artifact
-    assert count_int8_layers(graph) == (DEPTH + 1) * 4  # Readouts use a copy of the last block.
+    assert count_int8_layers(graph) == DEPTH * 4 + 3  # The last block runs for two sets of queries.
     assert count_int8_layers(prune_graph(graph, [0], int(metadata["width"]))) == DEPTH * 4
 
 
-def test_a_graph_holds_no_local_path(artifact):
-    assert b"site-packages" not in artifact[1] and b"backbones.py" not in artifact[1]
+def test_a_transformer_with_another_activation_is_traced_and_quantised():
+    request = GraphRequest("hf-hub:example/quick_gelu", 32, pretrained=False, try_int8=True)
+    metadata, graph = request.get_or_convert()
+    assert count_int8_layers(graph) == 2 * 4  # Readouts use a copy of the last block.
+    assert count_int8_layers(prune_graph(graph, [0], int(metadata["width"]))) == 4
+    assert b"site-packages" not in graph and b"backbones.py" not in graph
+
+
+def test_a_verified_scaling_replaces_the_probe_images(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("COTEACH_CACHE", str(tmp_path))
+    monkeypatch.setitem(quantisation.VERIFIED_SCALINGS, tiny["backbone"], "token")
+    monkeypatch.setattr(quantisation, "MAX_RELATIVE_ERROR", 0)  # Every probed graph is rejected.
+
+    def convert(size, pretrained=True, try_int8=True):
+        metadata, graph = GraphRequest(
+            tiny["backbone"], size, pretrained, try_int8
+        ).get_or_convert()
+        assert (metadata["precision"] == "int8") == bool(count_int8_layers(graph))
+        return metadata["precision"]
+
+    assert convert(112) == "int8"
+    assert (
+        convert(32) == convert(112, pretrained=False) == convert(112, try_int8=False) == "float32"
+    )
 
 
 def test_a_run_after_a_background_conversion_converts_nothing_and_prints_only_progress(
     artifact, photos, tmp_path, monkeypatch
 ):
-    monkeypatch.delattr(graphs, "trace_backbone")
+    monkeypatch.setattr(GraphRequest, "_convert", None)
     coteach.audit(photos, tmp_path / "audit", **SHALLOW)  # It caches the features.
     python = [sys.executable, "-X", "importtime"]
     command = [*python, "-m", "coteach", "train", photos, *format_flags(SHALLOW)]

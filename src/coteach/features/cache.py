@@ -11,7 +11,7 @@ from coteach.config.readouts import TOKENS
 from coteach.data.images import Preprocessing
 from coteach.errors import CoteachError
 
-GRAPH_VERSION = 4  # Increment when a backbone's graph changes.
+GRAPH_VERSION = 4  # Increment when a change makes cached graphs unusable or wrong.
 FEATURE_VERSION = 2  # Increment when decoding or a backbone's output changes.
 MAX_TOKEN_BYTES = 2**30  # of one data set; the cache keeps twice as many
 

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,11 +16,10 @@ import numpy as np
 from coteach import cache
 from coteach.data.probes import load_probe_images
 from coteach.features.cache import GRAPH_VERSION
-from coteach.progress import logger, start_step
+from coteach.progress import logger
 
 if TYPE_CHECKING:
-    import onnx
-
+    from coteach.models.onnx_builder import Scaling
     from coteach.models.trunk import Backbone
 
 
@@ -68,31 +67,40 @@ class GraphRequest(NamedTuple):
         threading.Thread(target=run_command, daemon=True).start()
 
     def _convert(self) -> cache.Artifact:
-        from coteach.models.quantisation import try_quantise_graph
+        from coteach.models import graphs, quantisation, vit_graph
 
         logger.info(f"Preparing {self.name} for this machine (once).")
-        start_step("Preparing the backbone")
-        metadata, model, probes, expected = self._trace()
-        gc.collect()  # The exporter's reference cycles hold two copies of the weights.
-        if self.try_int8 and (graph := try_quantise_graph(model, probes, expected)):
-            return metadata | {"precision": "int8"}, graph
-        return metadata | {"precision": "float32"}, model.SerializeToString()
-
-    def _trace(self) -> tuple[dict[str, str], "onnx.ModelProto", np.ndarray, np.ndarray]:
-        """Returns the metadata, the float32 graph, the probe images and their first readout."""
-        import torch
-
-        from coteach.models import graphs
-
         backbone = self.load_module()
         if sum(v.nbytes for v in backbone.state_dict().values()) > graphs.MAX_EMBEDDED_BYTES:
             raise graphs.OnnxExportError(
                 f"{self.name} is over the limit of 2 GiB for a frozen backbone"
             )
-        metadata, probes = describe_backbone(backbone), load_probe_images(backbone.size)
-        with torch.inference_mode():
-            expected = backbone(torch.from_numpy(probes)).numpy()[:, : int(metadata["width"])]
-        return metadata, graphs.trace_backbone(backbone), probes, expected
+        metadata = describe_backbone(backbone)
+        scaling = quantisation.get_verified_scaling(self.name, backbone.size)
+        if self.try_int8 and self.pretrained and scaling:
+            return metadata | {"precision": "int8"}, vit_graph.build_vit_graph(backbone, scaling)
+        probes = _run_probes(backbone, int(metadata["width"])) if self.try_int8 else None
+        build_int8: Callable[[Scaling], bytes | None]
+        if vit_graph.is_plain_vit(backbone):
+            build_int8 = build_float32 = functools.partial(vit_graph.build_vit_graph, backbone)
+        else:
+            model = graphs.trace_backbone(backbone)
+            del backbone
+            gc.collect()  # The exporter's reference cycles hold two copies of the weights.
+            build_int8 = functools.partial(quantisation.quantise_graph, model)
+            build_float32 = model.SerializeToString
+        if probes and (graph := quantisation.select_int8_graph(build_int8, *probes)):
+            return metadata | {"precision": "int8"}, graph
+        return metadata | {"precision": "float32"}, build_float32()
+
+
+def _run_probes(backbone: "Backbone", width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the probe images and the first `width` of their features."""
+    import torch
+
+    probes = load_probe_images(backbone.size)
+    with torch.inference_mode():
+        return probes, backbone(torch.from_numpy(probes)).numpy()[:, :width]
 
 
 def describe_backbone(backbone: "Backbone") -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import timm
 import torch
 from timm.models._hub import load_model_config_from_path
+from timm.models.vision_transformer import VisionTransformer
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from coteach.config.readouts import OUTPUT
@@ -29,6 +30,7 @@ from coteach.models.readouts import ReadoutBackbone
 from coteach.models.trunk import Backbone
 from coteach.models.weights import (
     HUB_PREFIXES,
+    PINS,
     check_timm_name,
     is_timm_model,
     read_hub_config,
@@ -77,6 +79,8 @@ def load_backbone(name: str, size: int | None, pretrained: bool = True) -> Backb
         is_custom = weights_path.suffix == ".npz"
         overlay |= {"file": str(weights_path), "source": "", "custom_load": is_custom}
     options: dict[str, Any] = {"img_size": size} if _takes_image_size(architecture, size) else {}
+    if pretrained and name in PINS and name.startswith("vit_"):
+        options["weight_init"] = "skip"  # A pinned file replaces every parameter.
     try:
         with _record_missing_keys() as missing_keys:
             options = model_args | options | {"num_classes": 0, "pretrained_cfg_overlay": overlay}
@@ -139,7 +143,12 @@ def _measure_width(backbone: Backbone, name: str) -> Backbone:
     try:
         with torch.no_grad():
             blank = torch.zeros(1, backbone.size, backbone.size, 3, dtype=torch.uint8)
-            backbone.width = backbone.eval()(blank).shape[1]
+            body: Any = backbone.eval().body
+            if type(body) is VisionTransformer and body.global_pool:  # Its blocks take any size.
+                body.patch_embed(blank.permute(0, 3, 1, 2).float())
+                backbone.width = body.num_features
+            else:
+                backbone.width = backbone(blank).shape[1]
     except (RuntimeError, AssertionError) as error:
         raise CoteachError(f"{name} cannot take images of {backbone.size} pixels") from error
     return backbone

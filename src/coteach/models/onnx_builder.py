@@ -113,7 +113,7 @@ class GraphBuilder:
         outputs.extend(f"{first}/part{index}" for index in range(1, part_count))
         return list(outputs)
 
-    def add_attention(self, query: str, key: str, value: str, head_width: int) -> str:
+    def add_attention(self, query: str | np.ndarray, key: str, value: str, head_width: int) -> str:
         """Map the (B, heads, tokens, head width) inputs to (B, queries, width)."""
         add = self.add_node
         scores = add("MatMul", query, add("Transpose", key, perm=[0, 1, 3, 2]))

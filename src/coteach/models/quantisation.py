@@ -4,48 +4,58 @@ ONNX Runtime's `quantize_dynamic` holds several copies of the weights at once, o
 ViT-B, and cannot scale by token.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from coteach.config.settings import DINOV2_BASE, DINOV2_SMALL, SIGLIP2_BASE
 from coteach.inference.engines import OnnxEngine
-from coteach.models.onnx_builder import GraphBuilder
+from coteach.models.onnx_builder import GraphBuilder, Scaling
 
 # The limit on the probe images' median feature error, relative to the features' deviation. Rounding
 # changes which tokens of a ViT-B are activation outliers, so one image's error varies by processor.
 MAX_RELATIVE_ERROR = 0.3
 
+# With these scalings the pinned weights meet that limit, as measured at four of `VERIFIED_SIZES`,
+# including both ends. The probe images would take longer than the rest of a conversion.
+VERIFIED_SCALINGS: dict[str, Scaling] = {
+    DINOV2_SMALL: "tensor",
+    DINOV2_BASE: "token",
+    SIGLIP2_BASE: "token",
+}
+VERIFIED_SIZES = range(112, 225)
 
-def try_quantise_graph(
-    model: onnx.ModelProto, probes: np.ndarray, expected: np.ndarray
+
+def get_verified_scaling(name: str, size: int) -> Scaling | None:
+    return VERIFIED_SCALINGS.get(name) if size in VERIFIED_SIZES else None
+
+
+def select_int8_graph(
+    build_graph: Callable[[Scaling], bytes | None], probes: np.ndarray, expected: np.ndarray
 ) -> bytes | None:
-    """Return the int8 graph, or None if its leading features for `probes` differ from `expected`
-    by more than `MAX_RELATIVE_ERROR`."""
+    """Return the fastest int8 graph whose leading features for `probes` are within
+    `MAX_RELATIVE_ERROR` of `expected`, or None if there is none."""
     tolerance = MAX_RELATIVE_ERROR * np.sqrt(expected.var(0).sum())
 
-    def try_candidate(per_token: bool) -> bytes | None:
-        if not (candidate := quantise_graph(model, per_token)):
+    def try_candidate(scaling: Scaling) -> bytes | None:
+        if not (candidate := build_graph(scaling)):
             return None
         engine = OnnxEngine(candidate, image_count=1)
         actual = np.concatenate([engine(probe[None]) for probe in probes])
         errors = np.linalg.norm(actual[:, : expected.shape[1]] - expected, axis=1)
         return candidate if np.median(errors) < tolerance else None
 
-    return try_candidate(per_token=False) or try_candidate(per_token=True)
+    return try_candidate("tensor") or try_candidate("token")
 
 
-def quantise_graph(model: onnx.ModelProto, per_token: bool = False) -> bytes | None:
-    """Return the graph with int8 linear layers, or None if it has no linear layer.
-
-    A layer's input has one scale, so activation outliers, as in ViT-B, round the other tokens to
-    zero. `per_token` prevents that by dividing each token by its maximum absolute value.
-    """
+def quantise_graph(model: onnx.ModelProto, scaling: Scaling) -> bytes | None:
+    """Return a traced graph with int8 linear layers, or None if it has no linear layer."""
     weights = {tensor.name: tensor for tensor in model.graph.initializer if len(tensor.dims) == 2}
     if not any(_is_linear_layer(node, weights) for node in model.graph.node):
         return None
-    builder = GraphBuilder("token" if per_token else "tensor", prefix="int8/")
+    builder = GraphBuilder(scaling, prefix="int8/")
     quantised = builder.model = onnx.ModelProto(
         ir_version=model.ir_version,
         opset_import=model.opset_import,

@@ -52,9 +52,14 @@ class ReadoutBackbone(Backbone):
         return torch.cat([outputs[name] for name in self.output_names], 1)
 
 
+def get_centre_margin(side: int) -> int:
+    """The patches on each side of the region that the subject of a centred crop occupies."""
+    return 2 * side // 7
+
+
 def _pool_patches(patches: Tensor, side: int, name: str) -> Tensor:
-    if name.endswith("centre"):  # the region that the subject of a centred crop occupies
-        margin = 2 * side // 7
+    if name.endswith("centre"):
+        margin = get_centre_margin(side)
         grid = patches.unflatten(1, (side, side))
         return grid[:, margin : side - margin, margin : side - margin].mean((1, 2))
     return patches.mean(1) if name.endswith("mean") else patches.amax(1)
