@@ -56,10 +56,10 @@ def compute_reference(tensors, content):
 def test_embeddings_match_a_float32_reference_for_any_text(tensors):
     contents = {
         "a photo of a cat": b"a photo of a cat",
-        " Pickup_TRUCK\t\n(C++) ": b"pickup truck (c++)",
+        " Pickup_TRUCK\t\n(T-Shirt) ": b"pickup truck tshirt",
         "CAFE\u0301 猫 🐈": "café 猫 🐈".encode(),
-        "latin-1 \udce9\0": b"latin-1 ?\0",
-        "<eos>": b"<eos>",
+        "latin-1 \udce9\0": b"latin1 \0",
+        "<eos>": b"eos",
         "": b"",
         "xy" * 10_000: b"xy" * 31 + b"x",
     }

@@ -1,6 +1,7 @@
 """Embeddings of texts, in the space of a backbone's `output` readout. They are cached by text."""
 
 import itertools
+import string
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -49,10 +50,12 @@ def embed_texts(texts: Sequence[str], backbone: str) -> np.ndarray:
 
 
 def canonicalise_text(text: str) -> str:
-    """SigLIP 2's preprocessing lowers the case and keeps punctuation. This also composes accents,
-    which macOS decomposes in file names, and replaces lone surrogates and underscores."""
-    text = unicodedata.normalize("NFC", text.encode(errors="replace").decode())
-    return " ".join(text.replace("_", " ").lower().split())
+    """The checkpoint's `canonicalize` cleaning: lower case, underscores as spaces, and no ASCII
+    punctuation. This also composes accents, which macOS decomposes in file names, and drops lone
+    surrogates."""
+    text = unicodedata.normalize("NFC", text.encode(errors="ignore").decode())
+    text = text.replace("_", " ").translate(str.maketrans("", "", string.punctuation))
+    return " ".join(text.lower().split())
 
 
 def _compute_embeddings(texts: Sequence[str], name: str) -> Iterator[np.ndarray]:
@@ -85,9 +88,7 @@ def _tokenise_texts(texts: Sequence[str], name: str) -> np.ndarray:
     tokenizer = Tokenizer.from_file(text_weights.resolve_tokenizer(name)).compile()
     token_ids = np.full((len(texts), CONTEXT_LENGTH), PADDING_ID)
     for row, text in zip(token_ids, texts, strict=True):
-        # A literal "<eos>" in a text is encoded as its characters. Truncation keeps the real one.
-        ids = tokenizer.encode(
-            text, encode_special_tokens=True, truncation=Truncation(CONTEXT_LENGTH)
-        ).ids
+        # Truncation keeps the end-of-sequence token.
+        ids = tokenizer.encode(text, truncation=Truncation(CONTEXT_LENGTH)).ids
         row[: len(ids)] = ids
     return token_ids
