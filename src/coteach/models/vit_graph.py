@@ -46,7 +46,8 @@ def is_plain_vit(backbone: Backbone) -> bool:
 def build_vit_graph(backbone: Backbone, scaling: Scaling | None = None) -> bytes:
     """Return the graph of an inference backbone, with int8 linear layers if `scaling` is given."""
     builder = _VitBuilder(backbone, scaling)
-    vit, tokens, outputs = builder.vit, builder.add_embedding(), {}
+    vit: Any = backbone.body
+    tokens, outputs = builder.add_embedding(), {}
     names = (*backbone.readouts, TOKENS) if backbone.token_width else backbone.readouts
     for depth, block in enumerate(vit.blocks, 1):
         layer: Any = block.block if isinstance(block, ClassTokenBlock) else block
@@ -83,8 +84,9 @@ class _VitBuilder(GraphBuilder):
     def __init__(self, backbone: Backbone, scaling: Scaling | None) -> None:
         super().__init__(scaling)
         self.backbone = backbone
-        self.vit: Any = backbone.body
-        self.side, self.prefix_count = self.vit.patch_embed.grid_size[0], self.vit.num_prefix_tokens
+        vit: Any = backbone.body
+        self.side: int = vit.patch_embed.grid_size[0]
+        self.prefix_count: int = vit.num_prefix_tokens
 
     def add_layers(self, values: str, *modules: Any) -> str:
         for module in modules:
@@ -117,7 +119,8 @@ class _VitBuilder(GraphBuilder):
         return self.add_node("LayerNormalization", values, *affine, epsilon=epsilon)
 
     def add_embedding(self) -> str:
-        add, vit, size = self.add_node, self.vit, self.backbone.size
+        vit: Any = self.backbone.body
+        add, size = self.add_node, self.backbone.size
         pixels = self.add_input("pixels", TensorProto.UINT8, (size, size, 3))
         planes = add("Cast", add("Transpose", pixels, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
         mean, std = (_to_array(v)[:, None, None] for v in (self.backbone.mean, self.backbone.std))
@@ -148,7 +151,7 @@ class _VitBuilder(GraphBuilder):
         )
 
     def add_output(self, tokens: str) -> str:
-        vit = self.vit
+        vit: Any = self.backbone.body
         tokens = self.add_layers(tokens, vit.norm)
         if vit.global_pool == "token":
             tokens = self.add_slice(tokens, 0, 1)
