@@ -43,8 +43,9 @@ def weigh_rows(
     shares = is_labelled / np.bincount(groups)[groups]  # A group of copies or frames counts once.
     support = np.where(support_counts >= MIN_SUPPORT_COUNT, 1, UNSUPPORTED_WEIGHT) * shares
     # Inconsistent labels isolate a cluster of any size.
-    local_support = sum(support_counts[column] for column in neighbour_columns)
-    is_excluded = local_support < MIN_RELATIVE_SUPPORT * np.median(local_support[sample])
+    local_support = np.asarray(sum(support_counts[column] for column in neighbour_columns))
+    min_support = MIN_RELATIVE_SUPPORT * np.median(local_support[sample])
+    is_excluded: np.ndarray = local_support < min_support
 
     features = index.scaled[sample][:, : index.scaling.measured_width]
     vectors = normalise_norms(features @ compute_whitening(features, WHITENING_SHRINKAGE))
