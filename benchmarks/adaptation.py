@@ -15,7 +15,6 @@ from coteach.auditing.selection import correct_labels, measure_gain
 from coteach.features.extraction import extract_features
 from coteach.features.frozen import load_frozen_backbone
 from coteach.methods.cross_fitted import CrossFitted
-from coteach.pipeline.planning.adaptation import TRIAL_SIZE
 from coteach.pipeline.planning.readouts import choose_readouts
 from coteach.pipeline.planning.sample import Sample
 from coteach.pipeline.prepare import prepare_data
@@ -38,7 +37,7 @@ def prepare_scoring(data: Column) -> Callable[[bool], str]:
     backbone = load_frozen_backbone(*Settings().get_backbone_and_size())
     drawn = Sample.draw(dataset.listing)
     backbone = backbone.select_readouts(choose_readouts(drawn, backbone, keep_tokens=True)[0])
-    sample, labels = drawn.select_test(TRIAL_SIZE)
+    sample, labels = drawn.select_test()
     frozen, tokens = (
         extract_features(sample.sources, part, sample.digests).values
         for part in (backbone, backbone.select_tokens())

@@ -11,8 +11,7 @@ from benchmarks.on_features import Arrays, run_trial
 from coteach.auditing.selection import MIN_Z_SCORE, select_blocks
 from coteach.config.readouts import list_readouts
 from coteach.data.digests import add_digests
-from coteach.pipeline.planning.readouts import TEST_SIZE
-from coteach.pipeline.planning.sample import Sample
+from coteach.pipeline.planning.sample import TEST_SIZE, Sample
 
 READOUTS = list_readouts(12)
 # The suffixes of the candidates, the sample size, and the z-score that a step needs.

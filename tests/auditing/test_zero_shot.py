@@ -25,9 +25,7 @@ def test_a_mistake_in_most_of_a_class_is_found_and_named(seed):
     labels[np.flatnonzero(true == 0)[:18]] = 1
     alone = coteach.LabelAuditor().fit(features, labels)
     named = coteach.LabelAuditor().fit(features, labels, class_embeddings=embeddings)
-    assert (
-        f1_score(labels != true, named.suspect_) > 0.85
-    )
+    assert f1_score(labels != true, named.suspect_) > 0.85
     assert [fault[:3] for fault in named.class_faults_] == [("block", 1, 0)]
 
 

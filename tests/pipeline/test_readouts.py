@@ -10,7 +10,7 @@ from support import make_blobs
 import coteach
 from coteach.auditing.selection import select_blocks
 from coteach.models.backbones import load_inference_backbone
-from coteach.pipeline.planning.readouts import TEST_SIZE
+from coteach.pipeline.planning.sample import TEST_SIZE
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -14,7 +14,7 @@ from coteach.features.frozen import FrozenBackbone
 from coteach.pipeline.planning.sample import Sample
 from coteach.progress import logger
 
-TRIAL_SIZE, MIN_TRIAL_SIZE = 1200, 400  # Fewer images cannot show a gain.
+MIN_TRIAL_SIZE = 400  # Fewer images cannot show a gain.
 MIN_ERROR_RATE = 0.01  # of the frozen features, held out; below it there is nothing to gain
 
 
@@ -35,7 +35,7 @@ class AdapterBuilder:
             return None
         size = min(len(sample.labels), MAX_TOKEN_BYTES // 2 // token_width)
         sample, adapter = sample.select(np.arange(size)), None
-        trial = sample.select_test(TRIAL_SIZE)
+        trial = sample.select_test()
         if not is_required and len(trial.labels) >= MIN_TRIAL_SIZE:
             adapter = self._fit_adapter(trial, is_trial=True)
         if is_required or (adapter and size > len(trial.labels)):

@@ -20,7 +20,7 @@ from coteach.features.plan import FeaturePlan
 from coteach.pipeline.planning.adaptation import MIN_TRIAL_SIZE, AdapterBuilder
 from coteach.pipeline.planning.deadline import Deadline
 from coteach.pipeline.planning.draft import may_shrink_first_pass
-from coteach.pipeline.planning.readouts import TEST_SIZE, choose_readouts
+from coteach.pipeline.planning.readouts import choose_readouts
 from coteach.pipeline.planning.sample import Sample, list_digests
 from coteach.progress import logger
 
@@ -84,7 +84,7 @@ class _Planner:
         )
 
     def _start_deadline(self, limit: float) -> None:
-        backbone, rows = self.extractor.backbone, self.sample.select_test(TEST_SIZE).rows
+        backbone, rows = self.extractor.backbone, self.sample.select_test().rows
         if self.settings.readouts == AUTO:
             backbone = backbone.select_readouts(backbone.available_readouts)
         missing_count = backbone.open_shards().count_missing(set(rows.digests))

@@ -6,15 +6,13 @@ from coteach.auditing.selection import select_blocks
 from coteach.features.frozen import FrozenBackbone
 from coteach.pipeline.planning.sample import Sample
 
-TEST_SIZE = 600
-
 
 def choose_readouts(
     sample: Sample, backbone: FrozenBackbone, keep_tokens: bool
 ) -> tuple[tuple[str, ...], int]:
     """Returns the readouts, and how many images were not in the cache. Their features are cached
     under those readouts too, so the test is the start of the first pass."""
-    available, sample = backbone.available_readouts, sample.select_test(TEST_SIZE)
+    available, sample = backbone.available_readouts, sample.select_test()
     if len(available) == 1 or not sample.has_classes:
         return backbone.readouts, 0
     sample, features = sample.extract_features(backbone.select_readouts(available), keep_tokens)

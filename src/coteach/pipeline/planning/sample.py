@@ -11,7 +11,7 @@ from coteach.features.extraction import Features, extract_features
 from coteach.features.frozen import FrozenBackbone
 
 MAX_SAMPLE_SIZE = 10_000
-IMAGES_PER_CLASS = 20  # that a test on held-out labels needs
+TEST_SIZE, TEST_CLASS_COUNT = 1200, 50  # A test on held-out labels needs some twenty of each class.
 
 
 class Sample(NamedTuple):
@@ -41,9 +41,9 @@ class Sample(NamedTuple):
     def select(self, indices: np.ndarray) -> Self:
         return type(self)(self.rows.select(indices.tolist()), self.labels[indices])
 
-    def select_test(self, size: int) -> Self:
+    def select_test(self, size: int = TEST_SIZE) -> Self:
         """The first `size` images of few classes."""
-        return self.select(np.flatnonzero(self.labels < size // IMAGES_PER_CLASS)[:size])
+        return self.select(np.flatnonzero(self.labels < TEST_CLASS_COUNT)[:size])
 
     def extract_features(
         self, backbone: FrozenBackbone, keep_tokens: bool = False
