@@ -115,10 +115,11 @@ def test_a_batch_is_judged_through_the_reference_runs_cascade(run, tmp_path):
     assert {row["image"] for row in ranked[:3]} == misfiled
 
 
-def test_no_large_backbone_runs_where_the_small_one_suffices(tmp_path, caplog):
-    write_images(tmp_path / "data", range(TRAINING_COUNT), hard_every=0)
+def test_the_cascade_stops_early_where_the_small_backbone_suffices(tmp_path, caplog, monkeypatch):
+    write_images(tmp_path / "data", range(200), hard_every=0)
+    monkeypatch.setitem(BUDGETS, "default", BUDGETS["default"]._replace(min_image_count=360))
     caplog.set_level("INFO", "coteach")
-    assert coteach.audit(tmp_path / "data", tmp_path / "run").record.cascade is None
+    assert coteach.audit(tmp_path / "data", tmp_path / "run").record.cascade_share == 0.1
     assert "A first estimate: about 0% of the labels look wrong" in caplog.text
 
 

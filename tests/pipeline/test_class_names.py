@@ -63,6 +63,22 @@ def test_numbers_are_no_names_until_they_are_described(prompts, settings, tmp_pa
     assert described.record.class_name_share > 0 == numbered.record.class_name_share
 
 
+def test_names_are_split_into_words(prompts, settings, tmp_path, monkeypatch):
+    def embed_texts(texts, _):
+        prompts.extend(texts)
+        return np.eye(len(texts), 64, dtype=np.float32)
+
+    monkeypatch.setattr(class_names, "embed_texts", embed_texts)
+    write_class_directories(tmp_path / "data", 3, classes=["PickupTruck", "T-shirt", "sea-lion"])
+    coteach.audit(tmp_path / "data", tmp_path / "run", **settings)
+    assert {text[13:] for text in prompts} == {"Pickup Truck", "T-shirt", "sea lion"}
+
+
+def test_two_images_of_each_class_are_enough_for_the_prior(prompts, settings, tmp_path):
+    write_class_directories(tmp_path / "data", 2, 0)
+    assert coteach.train(tmp_path / "data", tmp_path / "run", **settings).record.model.has_prior
+
+
 def test_swapped_names_are_named_in_the_summary(prompts, settings, tmp_path):
     first, second, third = CLASSES
     write_class_directories(tmp_path / "data", 12, 0, [second, first, third])

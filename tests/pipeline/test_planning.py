@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import shutil
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from support import have_same_weights
+from support import have_same_weights, write_class_directories
 from support.backbones import format_config, load_shallow_weights, save_shallow_backbone
 from support.exports import assert_outputs_agree
 from support.hub_server import serve_hub
@@ -129,15 +130,25 @@ def test_a_time_limit_that_cannot_be_met_is_refused_before_the_first_pass(
     assert not list(empty_feature_cache.glob("features/*/*"))
 
 
+def test_a_time_limit_is_refused_although_the_first_images_are_cached(data, slow_machine, tmp_path):
+    coteach.audit(data, tmp_path / "first")
+    write_class_directories(tmp_path / "splits/test", 10, 0, first_seed=500)
+    data.rename(tmp_path / "splits/train")
+    with pytest.raises(coteach.CoteachError, match=r"need at least 30\d\d seconds"):
+        coteach.audit(tmp_path / "splits", tmp_path / "second", time_limit=1000)
+
+
 def test_a_time_limit_buys_a_share_that_a_repeated_run_keeps(
-    photos, slow_machine, tmp_path, monkeypatch
+    photos, slow_machine, tmp_path, monkeypatch, empty_feature_cache
 ):
     monkeypatch.setattr("coteach.pipeline.planning.planner.SHARE_PER_ERROR", 1e9)
     run = coteach.audit(photos, tmp_path / "run", time_limit=60_000)
     example_share = 15 / 120  # They take part of the budget.
     assert run.record.cascade_share == pytest.approx(0.5 - example_share, abs=0.09)
 
+    # Another machine, which is far too slow for this limit.
     monkeypatch.setattr(deadline, "_measure_unit", lambda: 10**6)
+    shutil.rmtree(empty_feature_cache / "plans")
     repeated = coteach.audit(photos, tmp_path / "repeated", config=run.directory / "run.json")
     assert repeated.record.cascade_share == run.record.cascade_share
     assert repeated.labels == run.labels
@@ -153,6 +164,7 @@ def test_a_generous_time_limit_is_not_spent(few_photos, tmp_path):
         ({"time_limit": 60, "finetune": True}, "is for the method auto on frozen features"),
         ({"time_limit": 60, "method": "ce"}, "is for the method auto on frozen features"),
         ({"cascade": "resnet50", "noise": "symmetric:0.2"}, "cannot be combined"),
+        ({"time_limit": 60, "cascade_share": 1}, "cannot be combined"),
         ({"cascade_share": 1.5}, "must be a number from"),
     ],
 )

@@ -19,6 +19,7 @@ from coteach.pipeline.analyse import analyse_arrays, analyse_images
 from coteach.pipeline.corrections import Corrections
 from coteach.pipeline.given_arrays import read_array
 from coteach.pipeline.given_data import measure_given_data
+from coteach.pipeline.planning.planner import RunOrigin
 from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.publish import publish_run
 from coteach.pipeline.read import Data, read_data
@@ -113,7 +114,8 @@ def audit(
             analysis = analyse_arrays(prepared, settings, given, reference)
         else:
             runtime = resolve_runtime(settings.device, settings.precision)
-            analysis = analyse_images(prepared, settings, runtime, reference, start_time)
+            origin = RunOrigin(start_time, repetition.plan)
+            analysis = analyse_images(prepared, settings, runtime, reference, origin)
         results = collect_audit_results(directory, analysis, settings)
         progress.start_step("Writing the results")
         publish_run(directory, measure_given_data(results, settings, given))

@@ -16,6 +16,7 @@ from coteach.files import expand_path
 from coteach.pipeline.analyse import Analysis, analyse_images
 from coteach.pipeline.corrections import Corrections
 from coteach.pipeline.planning.draft import resolve_fine_tuned_weights
+from coteach.pipeline.planning.planner import RunOrigin
 from coteach.pipeline.prepare import prepare_data
 from coteach.pipeline.read import Data, read_data
 from coteach.pipeline.repeat import resolve_repetition
@@ -58,8 +59,9 @@ def train(
     """
     start_time = time.monotonic()
     settings = load_settings(recipe, config, settings, **overrides)
-    settings, own_corrections, *_ = resolve_repetition(data, config, settings, overrides)
-    corrections = own_corrections if corrections is None else corrections
+    repetition = resolve_repetition(data, config, settings, overrides)
+    settings, origin = repetition.settings, RunOrigin(start_time, repetition.plan)
+    corrections = repetition.corrections if corrections is None else corrections
     out, stage1 = (expand_path(path) if path else None for path in (out, stage1))
 
     @progress.open_bar()
@@ -89,7 +91,7 @@ def train(
             analysis = Analysis(replace(prepared, dataset=dataset), settings.seed)
             if needs_features(settings):
                 analysis = analyse_images(
-                    analysis.prepared, feature_settings, runtime, start_time=start_time
+                    analysis.prepared, feature_settings, runtime, origin=origin
                 )
             analysis = analysis.reseed(settings)
             store = workspace.attach_store(create_store(workspace.directory, analysis, settings))

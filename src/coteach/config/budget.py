@@ -26,7 +26,8 @@ class Budget(NamedTuple):
     ) -> float:
         """The share of the images that the large backbone can take. Costs are for one image."""
         spare_cost = full_cost * max(self.min_image_count / image_count, 1) - first_pass_cost
-        return min(max(spare_cost / cascade_cost, MIN_CASCADE_SHARE), 1)
+        share = max(spare_cost / cascade_cost, MIN_CASCADE_SHARE)
+        return share if share < 1 - MIN_CASCADE_SHARE else 1  # A gate would save too little.
 
 
 BUDGETS = {

@@ -14,7 +14,6 @@ from coteach.files import expand_path
 
 RECIPES = Path(__file__).parent / "recipes"
 FIELDS = {field.name: field for field in fields(Settings)}
-PLAN_SETTINGS = ["image_size", "first_pass_size", "readouts", "adapt", "cascade", "cascade_share"]
 
 
 def load_settings(
@@ -49,24 +48,14 @@ def parse_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def get_repeated_settings(given: Mapping[str, Any], resolved: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that repeat a run. A time limit gives way to the plan that it bought, since
-    another machine, or a warm cache, would buy another."""
-    if not given.get("time_limit"):
-        return dict(given)
-    merged = {**given, **{name: resolved[name] for name in PLAN_SETTINGS}, "time_limit": None}
-    return {name: value for name, value in merged.items() if value is not None}
-
-
 def _read_config(path: Path) -> dict[str, Any]:
     """`path` is a TOML file, or a run's `run.json`, which gives the settings that its user set."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         is_record = path.suffix == ".json"
-        if not is_record:
-            return parse_settings(tomllib.loads(text))
-        record = json.loads(text)
-        return parse_settings(get_repeated_settings(record["given_settings"], record["settings"]))
+        return parse_settings(
+            json.loads(text)["given_settings"] if is_record else tomllib.loads(text)
+        )
     except (OSError, ValueError) as error:
         raise CoteachError(f"cannot use the settings in {path}: {error}") from error
     except (KeyError, TypeError, AttributeError) as error:

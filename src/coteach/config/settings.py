@@ -308,15 +308,19 @@ class Settings:
             raise UsageError(
                 f"{format_parameter('channels')} must be at least 1 on frozen features"
             )
-        for name, is_set in (("adapt", self.adapt), ("cascade", self.has_named_cascade)):
-            if is_set and self.noise:
+        for name, is_set, other in (
+            ("adapt", self.adapt, "noise"),
+            ("cascade", self.has_named_cascade, "noise"),
+            ("adapt", self.adapt, "time_limit"),
+            ("cascade_share", self.cascade_share, "time_limit"),
+        ):
+            if is_set and getattr(self, other):
                 raise UsageError(
-                    f"{format_parameter(name)} cannot be combined with {format_parameter('noise')}"
+                    f"{format_parameter(name)} cannot be combined with {format_parameter(other)}"
                 )
-        if self.time_limit and (self.finetune or self.adapt or self.method != "auto"):
+        if self.time_limit and (self.finetune or self.method != "auto"):
             raise UsageError(
-                f"{format_parameter('time_limit')} is for the method auto on frozen features, "
-                f"without {format_parameter('adapt', True)}"
+                f"{format_parameter('time_limit')} is for the method auto on frozen features"
             )
         if self.precision == "int8" and self.mode == "finetune":
             raise UsageError(f"{format_parameter('precision', 'int8')} is for frozen features only")

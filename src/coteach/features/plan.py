@@ -1,6 +1,7 @@
 """All that decides an image's features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from coteach.config.readouts import OUTPUT
 from coteach.config.settings import NO_CASCADE
@@ -25,9 +26,17 @@ class FeaturePlan:
     readouts: tuple[str, ...] = (OUTPUT,)
     adapter: Adapter | None = None
     cascade: Cascade | None = None
+    key: str = ""  # a digest of the data and the settings for which it was made
 
     def list_backbones(self) -> list[str]:
         return [self.backbone, *([self.cascade.backbone] if self.cascade else [])]
+
+    def relocate(self, draft: "FeaturePlan") -> Self:
+        """This plan, with the paths that `draft` has for the same weights."""
+        cascade = self.cascade
+        if cascade and draft.cascade:
+            cascade = replace(cascade, backbone=draft.cascade.backbone)
+        return replace(self, backbone=draft.backbone, cascade=cascade)
 
     def get_settings(self) -> dict[str, object]:
         """The settings that give this plan again, on the same data."""

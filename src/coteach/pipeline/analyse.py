@@ -20,6 +20,7 @@ from coteach.pipeline.diagnose import Diagnosis, diagnose_data
 from coteach.pipeline.duplicates import Duplicates, find_duplicates
 from coteach.pipeline.embed import Embedding, FeatureSet, embed_images, embed_with_extractor
 from coteach.pipeline.given_arrays import GivenArray
+from coteach.pipeline.planning.planner import RunOrigin
 from coteach.pipeline.prepare import PreparedData
 from coteach.pipeline.reference import KnownImages, ReferenceRun
 from coteach.pipeline.scoring import SplitScores, score_splits
@@ -113,15 +114,14 @@ def analyse_images(
     settings: Settings,
     runtime: Runtime,
     reference: ReferenceRun | None = None,
-    start_time: float | None = None,
+    origin: RunOrigin | None = None,
 ) -> Analysis:
-    """Computes the features: those that suit the data, or those of `reference`. A time limit counts
-    from `start_time`."""
+    """Computes the features: those that suit the data, or those of `reference`."""
     if reference:
         extractor = reference.load_extractor(runtime, prepared.value_ranges)
         prepared, embedding = embed_with_extractor(prepared, settings, extractor)
     else:
-        prepared, embedding = embed_images(prepared, settings, runtime, start_time)
+        prepared, embedding = embed_images(prepared, settings, runtime, origin)
     return Analysis(prepared, settings.seed, embedding, reference=reference)
 
 

@@ -48,3 +48,12 @@ def check_auditable(dataset: Dataset) -> None:
         )
     name = "group_column" if "group" in dataset.listing.columns else "group_pattern"
     encode_groups(dataset.train.get_group_ids(), format_parameter(name))
+
+
+def log_first_estimate(auditor: LabelAuditor) -> None:
+    if auditor.informed_:
+        rate, low, high = auditor.noise_interval_
+        logger.info(
+            f"A first estimate: about {rate:.0%} of the labels look wrong "
+            f"({low:.0%} to {high:.0%})."
+        )

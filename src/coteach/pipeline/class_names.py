@@ -17,6 +17,7 @@ from coteach.features.text import embed_texts, has_text_tower
 from coteach.progress import logger
 
 PROMPT = "a photo of a {}"
+MAX_NAME_COUNT = 1000  # A name costs half as much as an image in the large backbone.
 
 
 class ClassNames(NamedTuple):
@@ -43,12 +44,16 @@ class ClassNames(NamedTuple):
 def embed_class_names(
     classes: Sequence[str], descriptions: Mapping[str, str], draft: FeaturePlan
 ) -> ClassNames | None:
-    """Returns None unless a backbone has a text tower, and two classes have a letter in their name
-    or description."""
+    """Returns None unless a backbone has a text tower. A phrase without a letter is left out."""
     phrases = {name: descriptions.get(name) or _split_words(name) for name in classes}
     phrases = {name: phrase for name, phrase in phrases.items() if any(map(str.isalpha, phrase))}
     backbones = list(filter(has_text_tower, draft.list_backbones()))
-    if len(phrases) < 2 or not (backbones and draft.pretrained):
+    if not (2 <= len(phrases) <= MAX_NAME_COUNT and backbones and draft.pretrained):
+        if descriptions:
+            logger.warning(
+                f"This run uses no class names, so {format_parameter('class_description')} "
+                "has no effect."
+            )
         return None
     try:
         vectors = embed_texts([PROMPT.format(phrase) for phrase in phrases.values()], backbones[-1])
@@ -58,9 +63,12 @@ def embed_class_names(
     return ClassNames(backbones[-1], dict(zip(phrases, vectors, strict=True)))
 
 
-def parse_descriptions(settings: Settings, matcher: ClassMatcher) -> dict[str, str]:
-    """Returns the phrases by class. A class's name may hold a colon, and a phrase may not."""
-    descriptions = {}
+def parse_descriptions(
+    settings: Settings, classes: Sequence[str], renames: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the phrases by class. A class's name may hold a colon, and a phrase may not. A class
+    that a review has renamed is still known, and its new name replaces the phrase."""
+    descriptions, matcher = {}, ClassMatcher([*classes, *renames])
     for item in parse_list(settings.class_description or ""):
         name, _, phrase = item.rpartition(":")
         if not (name and phrase.strip()):
@@ -75,4 +83,5 @@ def parse_descriptions(settings: Settings, matcher: ClassMatcher) -> dict[str, s
 
 
 def _split_words(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    """The text tower drops punctuation, which suits `T-Shirt` but not `golden-retriever`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\w\w)[-/.,]", " ", name)

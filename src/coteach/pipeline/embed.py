@@ -7,11 +7,10 @@ import numpy as np
 from coteach.auditing.index import FeatureIndex
 from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
-from coteach.data.labels import ClassMatcher
 from coteach.features.extractor import Extractor, build_extractor
 from coteach.pipeline.class_names import ClassNames, embed_class_names, parse_descriptions
 from coteach.pipeline.planning.draft import draft_plan, get_frozen_precision
-from coteach.pipeline.planning.planner import plan_features
+from coteach.pipeline.planning.planner import RunOrigin, plan_features
 from coteach.pipeline.prepare import PreparedData
 
 
@@ -29,18 +28,18 @@ class Embedding(FeatureSet):
 
 
 def embed_images(
-    prepared: PreparedData, settings: Settings, runtime: Runtime, start_time: float | None
+    prepared: PreparedData, settings: Settings, runtime: Runtime, origin: RunOrigin | None
 ) -> tuple[PreparedData, Embedding]:
     """Returns the data without the images that failed to decode, and its features."""
     dataset, value_ranges = prepared.dataset, prepared.value_ranges
-    # A class that a review has renamed can still be described.
-    matcher = ClassMatcher([*dataset.classes, *set(dataset.listing.rows.labels)])
-    descriptions, draft, names = parse_descriptions(settings, matcher), draft_plan(settings), None
+    renames = prepared.decisions.resolution.renames
+    descriptions = parse_descriptions(settings, dataset.classes, renames)
+    draft, names = draft_plan(settings), None
     if settings.class_names:
         names = embed_class_names(dataset.classes, descriptions, draft)
     runtime = replace(runtime, precision=get_frozen_precision(settings))
     extractor = build_extractor(draft, runtime, value_ranges)
-    extractor, count = plan_features(dataset.listing, settings, extractor, start_time)
+    extractor, count = plan_features(dataset.listing, settings, extractor, origin)
     return embed_with_extractor(prepared, settings, extractor, names, count)
 
 

@@ -23,6 +23,7 @@ from coteach.models.hardware import choose_inference_precision, translate_memory
 from coteach.models.torch_engine import TorchEngine
 from coteach.parallel import import_in_background
 from coteach.pipeline.analyse import Analysis
+from coteach.pipeline.audit import log_first_estimate
 from coteach.pipeline.embed import Embedding
 from coteach.pipeline.evaluate import Evaluation, score_predictions, summarise_accuracy
 from coteach.progress import logger
@@ -88,6 +89,8 @@ def fit_model(
     dataset, train, embedding = analysis.dataset, analysis.dataset.train, analysis.embedding
     with import_in_background("torch._dynamo"):  # The optimisers import it next.
         auditor = analysis.auditor if needs_audit(settings) else None
+    if auditor and not (analysis.plan and analysis.plan.cascade):  # Its planning printed one.
+        log_first_estimate(auditor)
     groups = train.get_group_ids()
     if embedding:
         groups = auditor.groups_ if auditor else embedding.index.find_groups(train.labels, groups)

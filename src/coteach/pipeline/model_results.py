@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import structs
 
-from coteach.config.loading import PLAN_SETTINGS
 from coteach.config.plan import apply_plan
 from coteach.config.settings import Settings
+from coteach.features.plan import FeaturePlan
 from coteach.pipeline.analyse import Analysis
 from coteach.pipeline.fit import TrainedModel
 from coteach.pipeline.results import RunResults, collect_results
-from coteach.storage.record import InputShape, Leaks, Metrics, Record
+from coteach.storage.record import InputShape, Leaks, Metrics
 
 
 def collect_model_results(
@@ -34,7 +34,7 @@ def collect_model_results(
         architecture=architecture,
         k_star=trained.fit.model.k_star,
         model=trained.fit.spec,
-        settings=_resolve_settings(settings, trained, results.record),
+        settings=_resolve_settings(settings, trained, analysis.plan),
         metrics=_compute_metrics(analysis, trained),
         outlier_threshold=outliers.novelty_threshold if outliers else None,
     )
@@ -62,9 +62,11 @@ def _compute_metrics(analysis: Analysis, trained: TrainedModel) -> Metrics:
     )
 
 
-def _resolve_settings(settings: Settings, trained: TrainedModel, record: Record) -> dict[str, Any]:
+def _resolve_settings(
+    settings: Settings, trained: TrainedModel, plan: FeaturePlan | None
+) -> dict[str, Any]:
     """Settings that reproduce this run, with nothing left to derive."""
-    planned = {name: record.settings[name] for name in (*PLAN_SETTINGS, "time_limit")}
+    planned = plan.get_settings() if plan else {}
     resolved = apply_plan(settings.resolve_paths(), trained.fit.plan)
     return (
         asdict(resolved)

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from coteach.config.settings import Settings
 from coteach.decisions.log import find_log_path
+from coteach.features.plan import FeaturePlan
 from coteach.files import expand_path
 from coteach.storage import schema
 from coteach.storage.locations import find_data_path, find_relocation, find_run_log_path
+from coteach.storage.plan import read_plan
 from coteach.storage.project import try_read_record
 from coteach.storage.record import Record
 
@@ -20,6 +22,7 @@ class Repetition(NamedTuple):
     corrections: Path | None = None  # of a run without history, which are in no log
     reference_run: str | None = None
     record: Record | None = None  # None unless `data` is that of the run
+    plan: FeaturePlan | None = None
 
 
 def resolve_repetition(
@@ -47,4 +50,5 @@ def resolve_repetition(
         corrections if not settings.history and corrections.exists() else None,
         reference and find_relocation(directory, record).locate_path(reference),
         record,
+        read_plan(directory, record) if record.first_pass_size else None,
     )

@@ -46,7 +46,7 @@ def open_workspace(
         # Heads retrain in seconds, so in a default directory a stale checkpoint is no error.
         may_discard = overwrite or (out is None and settings.mode == "frozen")
         paths = [
-            *directory.glob(schema.CHECKPOINT),
+            *(() if may_discard else directory.glob(schema.CHECKPOINT)),
             *(stage1_directory.glob(schema.STAGE1) if stage1_directory else ()),
         ]
         versions = (get_checkpoint_version(read_metadata(path)) for path in paths)

@@ -282,7 +282,7 @@ def _format_features(record: Record) -> list[str]:
         parts.append(
             f"{BACKBONE_TITLES.get(large, large)} on {'every image' if share == 1 else images}"
         )
-    if record.class_name_share:
+    if record.class_name_share or (record.model and record.model.has_prior):
         parts.append("the meaning of the class names")
     return [f"Features: {'; '.join(parts)}."]
 
@@ -355,7 +355,7 @@ def format_review_summary(directory: Path, record: Record, check: SpotCheck | No
     lines = ["", *format_spot_check(check)]
     if (corrections := directory / schema.CORRECTIONS).exists():
         flags: list[object] = [
-            format_flag(name, value) for name, value in record.get_repeated_settings().items()
+            format_flag(name, value) for name, value in record.given_settings.items()
         ]
         if not record.settings.get("history", True):
             flags += ["--corrections", corrections]

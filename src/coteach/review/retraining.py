@@ -97,7 +97,7 @@ def _format_metrics(record: Record) -> dict[str, str]:
 def _build_arguments(
     directory: Path, record: Record, locate_path: Callable[[str], str], log_path: Path | None
 ) -> list[str]:
-    settings = record.get_repeated_settings()
+    settings = dict(record.given_settings)
     settings.pop("decisions", None)
     if log_path != find_log_path():
         settings["decisions"] = log_path
@@ -113,6 +113,7 @@ def _build_arguments(
         settings["reference_run"] = locate_path(record.audit.reference_run)
     if (corrections := directory / schema.CORRECTIONS).exists():
         settings["corrections"] = corrections
+    settings["config"] = directory / schema.RECORD  # for its plan of the features
     flags = itertools.starmap(format_flag, settings.items())
     return ["train" if record.model else "audit", locate_path(record.data.path), *flags]
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from coteach.config.loading import get_repeated_settings, load_settings, parse_settings
+from coteach.config.loading import load_settings, parse_settings
 from coteach.config.readouts import OUTPUT
 from coteach.config.spec import ModelSpec
 from coteach.data.deep_images import Kind, ValueRange
@@ -225,9 +225,6 @@ class Record(Struct, frozen=True):
         is_mismatch = self.model and len(self.classes) != self.model.class_count
         if "train" not in self.data.images or is_mismatch:
             raise ValueError("it describes no possible model")
-
-    def get_repeated_settings(self) -> dict[str, Any]:
-        return get_repeated_settings(self.given_settings, self.settings)
 
     def format_json(self) -> str:
         return json.dumps(msgspec.to_builtins(self), indent=1, ensure_ascii=False) + "\n"

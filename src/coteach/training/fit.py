@@ -17,12 +17,12 @@ from coteach.config.spec import ModelSpec
 from coteach.methods import get_method
 from coteach.methods.base import Method, Task
 from coteach.models.hardware import preserve_random_state
-from coteach.models.network import Ensemble, build_linear
+from coteach.models.network import Ensemble
 from coteach.storage.record import ValidationSource
 from coteach.training.learner import NetworkLearner
 from coteach.training.loop import Loop
 from coteach.training.modes import FrozenMode, TrainingMode
-from coteach.training.prior import fit_prior_weight
+from coteach.training.prior import build_prior, fit_prior_weight
 from coteach.training.store import Store
 from coteach.training.temperature import fit_logit_scale, scale_logits
 from coteach.training.validation import Score, Validation, validate_networks
@@ -116,7 +116,10 @@ def fit_networks(
     if method.replica and isinstance(mode, FrozenMode):
         resolved = apply_plan(settings, plan)  # or a replica's fewer samples would change it
         _calibrate_model(model, mode, labels, resolved, method.replica)
-        spec = structs.replace(spec, has_prior=model.prior is not None)
+        if model.prior:  # The reported accuracy is that of the whole model.
+            predicted = _predict_scaled(model, mode.features[rows[validation.rows]]).argmax(1)
+            score = score._replace(accuracy=float(np.mean(predicted.numpy() == validation.labels)))
+            spec = structs.replace(spec, has_prior=True)
     if labels.class_weights is not None:
         apply_class_weights(model, labels.class_weights)
     failures = distributed.gather_objects(feed.unreadable)
@@ -136,7 +139,9 @@ def _calibrate_model(
     share = min(CALIBRATION_SHARE, MAX_AUDIT_VALIDATION_ROWS / len(rows))
     is_held_out = select_holdout(labels.training[rows], labels.groups[rows], share, settings.seed)
     held_out = rows[is_held_out]
+    zero_shot = labels.auditor.get_zero_shot_classifier()
     if not len(held_out):
+        model.prior = build_prior(zero_shot) if zero_shot else None
         return
     replica = model
     if settings.epochs != 1:
@@ -146,17 +151,23 @@ def _calibrate_model(
         settings = replace(settings, schedule_scale=1 / (1 - share))  # as many steps as `model`
         with progress.suppress_messages():
             replica = fit_networks(mode, rest, settings, Store(), method).model
-    head, targets = copy.deepcopy(replica), labels.auditor.posterior_[held_out]
-    head.scaler, inputs = torch.nn.Identity(), mode.features[held_out]
-    with torch.inference_mode():
-        probabilities = head(torch.from_numpy(inputs))
-    if zero_shot := labels.auditor.get_zero_shot_classifier():
+    inputs, targets = mode.features[held_out], labels.auditor.posterior_[held_out]
+    probabilities = _predict_scaled(replica, inputs)
+    if zero_shot:
         logits = probabilities.clamp(min=1e-30).log()
         prior_logits = torch.from_numpy(zero_shot.compute_logits(inputs))
         weight = fit_prior_weight(logits, prior_logits, targets)
-        model.prior = build_linear(weight * zero_shot.weights, weight * zero_shot.intercept)
+        model.prior = build_prior(zero_shot, weight)
         probabilities = (logits + weight * prior_logits).softmax(1)
     scale_logits(model, fit_logit_scale(probabilities, targets))
+
+
+def _predict_scaled(model: Ensemble, scaled: np.ndarray) -> torch.Tensor:
+    head = copy.deepcopy(model)
+    head.scaler = torch.nn.Identity()
+    with torch.inference_mode():
+        probabilities: torch.Tensor = head(torch.from_numpy(scaled))
+    return probabilities
 
 
 def _split_inputs(labels: Labels, settings: Settings, method: type[Method]) -> Split:

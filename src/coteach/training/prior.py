@@ -3,10 +3,17 @@
 import numpy as np
 import torch
 from scipy import optimize
-from torch import Tensor
+from torch import Tensor, nn
+
+from coteach.auditing.zero_shot import ZeroShot
+from coteach.models.network import build_linear
 
 # Beside a head, on sets of a few hundred images. It counts for as much as `PRIOR_ROW_COUNT` rows.
 DEFAULT_WEIGHT, PRIOR_ROW_COUNT = 1.0, 20
+
+
+def build_prior(classifier: ZeroShot, weight: float = DEFAULT_WEIGHT) -> nn.Linear:
+    return build_linear(weight * classifier.weights, weight * classifier.intercept)
 
 
 def fit_prior_weight(logits: Tensor, prior_logits: Tensor, targets: np.ndarray) -> float:

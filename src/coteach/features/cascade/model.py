@@ -32,7 +32,7 @@ class Cascade:
     backbone: str  # the large one
     gate: Gate | None = None
     imputation: AffineMap | None = None
-    share: float = 1  # of the training images that the gate selects
+    share: float | None = None  # of the training images that go through it; None in format 2
 
 
 def compute_margins(scores: np.ndarray) -> np.ndarray:

@@ -30,9 +30,9 @@ class Deadline:
         self.unit_seconds = _measure_unit()
         self._seconds_per_cost: dict[str, float] = {}
 
-    def check_first_pass(self, backbone: FrozenBackbone, uncached_share: float) -> None:
+    def check_first_pass(self, backbone: FrozenBackbone, image_count: float) -> None:
         """Raises CoteachError, with the least time, if the limit does not allow the first pass."""
-        seconds = uncached_share * len(self.digests) * self._estimate_image_seconds(backbone)
+        seconds = image_count * self._estimate_image_seconds(backbone)
         if (missing := seconds - self._get_spare_seconds()) > 0:
             raise CoteachError(
                 f"these {len(self.digests):,} images need at least "
