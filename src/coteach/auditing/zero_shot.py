@@ -75,13 +75,16 @@ def _match_classes(alignments: np.ndarray, is_eligible: np.ndarray) -> dict[int,
     others = classes[linear_sum_assignment(alignments[np.ix_(classes, classes)], maximize=True)[1]]
     baseline = np.maximum(alignments[classes, classes], CHANCE_ALIGNMENT)
     is_clear = alignments[classes, others] > baseline + CHANCE_ALIGNMENT
-    is_clear &= np.isin(others, classes[is_clear])
+    for _ in range(is_clear.sum()):  # Only whole cycles remain.
+        is_clear &= np.isin(others, classes[is_clear])
     return dict(zip(classes[is_clear].tolist(), others[is_clear].tolist(), strict=True))
 
 
 def _match_frequencies(logits: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Return the offsets under which the mean prediction has the labels' frequencies."""
+    """Return the offsets under which the mean prediction has the labels' frequencies, less their
+    logarithm: the other classifiers already account for it."""
     expected, offsets = (sizes + 0.5) / (sizes + 0.5).sum(), np.zeros(len(sizes))
     for _ in range(30):
         offsets += np.log(expected / softmax(logits + offsets).mean(0))
+    offsets -= np.log(expected)
     return offsets - offsets @ expected

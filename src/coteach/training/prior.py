@@ -9,7 +9,7 @@ from coteach.auditing.zero_shot import ZeroShot
 from coteach.models.network import build_linear
 
 # Beside a head, on sets of a few hundred images. It counts for as much as `PRIOR_ROW_COUNT` rows.
-DEFAULT_WEIGHT, PRIOR_ROW_COUNT = 1.0, 20
+DEFAULT_WEIGHT, PRIOR_ROW_COUNT = 0.75, 20
 
 
 def build_prior(classifier: ZeroShot, weight: float = DEFAULT_WEIGHT) -> nn.Linear:
