@@ -50,7 +50,7 @@ def test_a_run_on_a_gpu_reports_the_accuracy_of_its_graph(tiny, tmp_path, monkey
             backbone, runtime=replace(backbone.runtime, device="mps", precision="float32")
         )
 
-    monkeypatch.setattr("coteach.pipeline.embed.load_frozen_backbone", load_for_gpu)
+    monkeypatch.setattr("coteach.features.extractor.load_frozen_backbone", load_for_gpu)
     monkeypatch.setattr("coteach.models.hardware.get_torch_device", lambda _: torch.device("cpu"))
     for n in range(400):  # The labels mean nothing, so many predictions are near a boundary.
         save_image(tmp_path / f"data/{'train' if n < 100 else 'test'}/{n % 4}/{n}.png", 0, n)
