@@ -98,6 +98,15 @@ def test_an_auditor_that_release_0_4_stored_gives_its_recorded_scores(name):
     assert scores.outlier_score == pytest.approx(expected[f"{name}_outlier_score"], abs=1e-4)
 
 
+def test_an_auditor_that_release_0_4_stored_with_merged_classes_gives_its_recorded_scores():
+    directory = Path(__file__).parents[1] / "fixtures/auditors"
+    auditor = LabelAuditor.load(directory / "merged.npz")
+    with np.load(directory / "merged_expected.npz") as expected:
+        scores = auditor.score_samples(expected["features"], expected["labels"])
+        assert scores.posterior == pytest.approx(expected["posterior"], abs=1e-4)
+    assert auditor.class_faults_ == [("same", 3, 0, 40)]
+
+
 def test_the_evidence_weight_is_read_from_its_stored_key(tmp_path):
     with np.load(Path(__file__).parents[1] / "fixtures/auditors/features.npz") as file:
         arrays = dict(file)

@@ -19,7 +19,7 @@ FEW_LANDMARKS = AuditConfig(landmark_count=256)  # It halves the time on thousan
 @pytest.mark.parametrize("classes", [2, 10])
 def test_p_wrong_is_a_probability(classes):
     features, labels, true = make_blobs(3000, classes, wrong=0.25, spread=0.7)
-    result, wrong = LabelAuditor().fit(features, labels), labels != true
+    result, wrong = LabelAuditor(FEW_LANDMARKS).fit(features, labels), labels != true
     assert result.noise_rate_ == pytest.approx(wrong.mean(), abs=0.03)
     bins = np.minimum((10 * result.p_wrong_).astype(int), 9)
     assert np.abs(np.bincount(bins, result.p_wrong_ - wrong)).sum() / len(wrong) < 0.03
@@ -46,11 +46,9 @@ def test_instance_dependent_noise_is_told_from_uniform_noise():
     centres = np.stack([features[true == c].mean(0) for c in range(4)])
     scores = 0.15 * (features @ centres.T - (centres**2).sum(1) / 2) - 0.5 * np.eye(4)[true]
     dependent = (scores + np.random.default_rng(0).gumbel(size=scores.shape)).argmax(1)
-    result = LabelAuditor().fit(features, dependent)
-    assert (
-        result.is_instance_dependent_
-        and not LabelAuditor().fit(features, uniform).is_instance_dependent_
-    )
+    result = LabelAuditor(FEW_LANDMARKS).fit(features, dependent)
+    assert result.is_instance_dependent_
+    assert not LabelAuditor(FEW_LANDMARKS).fit(features, uniform).is_instance_dependent_
     assert result.noise_rate_ == pytest.approx((dependent != true).mean(), abs=0.03)
     assert f1_score(dependent != true, result.suspect_) > 0.9
 
@@ -133,11 +131,9 @@ def test_features_without_signal_flag_nothing(kind, seed):
     assert not LabelAuditor().fit(features, labels).suspect_.any()
 
 
-def test_refits_continue_until_heavy_noise_in_separable_classes_is_corrected():
+def test_refits_correct_heavy_noise_in_separable_classes():
     features, _, true = make_blobs(1500, 4, wrong=0, spread=0.2, width=256, seed=1)
     labels = np.where(np.random.default_rng(1).random(1500) < 0.4, (true + 1) % 4, true)
-    unconverged = LabelAuditor(AuditConfig(extra_refit_count=0)).fit(features, labels)
-    assert (unconverged.posterior_.argmax(1) != true).mean() > 0.03
     assert (LabelAuditor().fit(features, labels).posterior_.argmax(1) != true).mean() < 0.02
 
 
@@ -173,7 +169,7 @@ def test_overlapping_grades_are_not_noise_and_far_mistakes_come_first(seed):
     true = np.digitize(severity, np.quantile(severity, [0.25, 0.45, 0.7, 0.88]))
     moved = ((np.abs(true[:, None] - np.arange(5)) > 1) * random.random((2500, 5))).argmax(1)
     is_wrong = random.random(2500) < 0.05
-    fitted = LabelAuditor().fit(features, labels := np.where(is_wrong, moved, true))
+    fitted = LabelAuditor(FEW_LANDMARKS).fit(features, labels := np.where(is_wrong, moved, true))
     assert average_precision_score(is_wrong, fitted.p_wrong_) > 0.3
     for grade in range(5):
         assert fitted.suspect_[(true == grade) & ~is_wrong].mean() < 0.25
@@ -199,3 +195,19 @@ def test_a_dominant_label_forms_no_scenes_and_survives_reviews_of_a_rare_one(dra
     assert len(set(fitted.groups_)) == 410
     fitted.update({row: true[row] for row in np.flatnonzero(labels == 1).tolist()})
     assert fitted.noise_rate_ == pytest.approx(is_wrong.mean(), rel=1 / 3)
+
+
+def test_classes_of_one_two_and_five_rows_together_flag_no_right_label():
+    for seed in range(4):
+        features, labels, _ = make_blobs(300, 3, wrong=0.3, width=64, seed=seed)
+        random, small = np.random.default_rng(seed + 9), np.repeat([0, 1, 2], [1, 2, 5])
+        rare = random.normal(0, 1.5, (3, 64))[small] + random.normal(size=(8, 64))
+        fitted = LabelAuditor().fit(np.r_[features, rare], np.r_[labels, small + 3])
+        assert not fitted.suspect_[-8:].any()
+
+
+def test_mistakes_are_found_in_classes_of_ten_rows():
+    features, labels, true = make_blobs(400, 40, wrong=0.3, spread=0.5, width=384)
+    fitted = LabelAuditor().fit(features, labels)
+    assert f1_score(labels != true, fitted.suspect_) > 0.85
+    assert fitted.noise_interval_.low < (labels != true).mean() < fitted.noise_interval_.high

@@ -80,6 +80,15 @@ def test_copies_and_frames_need_no_group_column(frame_count, drift, jitter):
     assert (detected.outlier_score_ > 3.5).mean() < 0.02
 
 
+def test_bursts_that_outnumber_their_classes_photos_need_no_group_column():
+    features, labels, true = make_blobs(248, 8, wrong=0, spread=0.7, width=256)
+    labels[:4] = (true[:4] + 1) % 8
+    sources = np.r_[np.arange(8).repeat(30), 8:248]
+    jitter = np.random.default_rng(1).normal(0, 0.3, (480, 256)) * (sources < 8)[:, None]
+    fitted = LabelAuditor().fit(features[sources] + jitter, labels[sources])
+    assert f1_score((labels != true)[sources], fitted.suspect_) > 0.95
+
+
 def test_frames_are_leaks_when_a_split_divides_their_clip_and_not_otherwise():
     features, labels, _, clips = make_clips(25, 0.15, 0.6)
     sets = FeatureIndex.build(features).copies.find_reported_sets(labels)

@@ -60,7 +60,9 @@ def test_a_tiny_class_is_neither_flagged_nor_ignored(size, epochs):
 
 
 @pytest.mark.parametrize("width", [8, 80])
-@pytest.mark.parametrize("anomaly", ["timestamps", "a huge constant", "a missing row", "cells"])
+@pytest.mark.parametrize(
+    "anomaly", ["timestamps", "a huge constant", "a missing row", "cells", "cells and timestamps"]
+)
 def test_extreme_values_do_not_dominate_the_other_rows_and_columns(anomaly, width):
     features, labels, true = make_blobs(900, 3, wrong=0.1, width=width)
     features, random = features.astype(float), np.random.default_rng(0)
@@ -72,7 +74,9 @@ def test_extreme_values_do_not_dominate_the_other_rows_and_columns(anomaly, widt
         features[0] = -9999
     else:
         features[random.random(features.shape) < 0.1 / width] = -9999
-    model = CoTeachingClassifier(epochs=None if anomaly == "cells" else 2).fit(features, labels)
+    if anomaly == "cells and timestamps":
+        features[:, :2] = 1.7e9 + random.uniform(0, 3600, (900, 2))
+    model = CoTeachingClassifier(epochs=None if "cells" in anomaly else 2).fit(features, labels)
     is_complete = (features != -9999).all(1)
     assert f1_score((labels != true)[is_complete], model.p_wrong_[is_complete] > 0.5) > 0.9
     assert model.score(features[is_complete], true[is_complete]) > 0.97

@@ -8,7 +8,6 @@ from scipy.special import expit
 
 from coteach.auditing import calibration, em, transition
 from coteach.auditing.arrays import join_by_label, split_by_label
-from coteach.auditing.config import AuditConfig
 from coteach.auditing.noise_model import NoiseModel, fit_noise_model
 
 
@@ -27,7 +26,7 @@ def make_noise_model(instance_dependence):
     pred_probs = np.repeat(random.dirichlet(np.ones(4), 50), 4, 0).astype(np.float32)
     posterior = random.dirichlet(np.ones(4), 200).astype(np.float32)
     start = NoiseModel(*[np.empty(0)] * 3, instance_dependence, 0.2)
-    model = fit_noise_model(start, posterior, pred_probs, labels, AuditConfig())
+    model = fit_noise_model(start, posterior, pred_probs, labels)
     return model.evaluate(pred_probs, labels)
 
 
@@ -51,14 +50,15 @@ def test_the_gradient_of_the_m_step(instance_dependence):
     )
 
 
-def test_the_gradient_of_the_dirichlet_likelihood():
-    random = np.random.default_rng(0)
-    prior, counts = (
-        transition.DirichletPrior(*random.normal(size=(2, 5, 5))),
-        random.gamma(2, 3, (5, 5)),
+def test_counts_are_shrunk_towards_the_prior_mean_that_explains_them():
+    random, means = np.random.default_rng(0), np.array([[[0.7, 0.2, 0.1]], [[0.1, 0.2, 0.7]]])
+    alike = random.multinomial(20, means[0, 0], 30)
+    assert transition.shrink_counts(alike, means.repeat(30, 1)) == pytest.approx(
+        means[0].repeat(30, 0), abs=0.05
     )
-    assert_gradient_is_correct(
-        lambda point: prior.compute_nll(point, counts), np.array([0.4, 2]), 1e-5, 1e-5
+    distinct = 200 * np.eye(3)[np.arange(30) % 3]
+    assert transition.shrink_counts(distinct, means.repeat(30, 1)) == pytest.approx(
+        distinct / 200, abs=0.02
     )
 
 

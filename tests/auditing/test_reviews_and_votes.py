@@ -87,3 +87,13 @@ def test_overlap_widens_the_interval_and_reviews_settle_it(noise_rate):
     reviewed = np.where(trusted, true, labels)
     refitted = LabelAuditor(config).fit(features, reviewed, trusted=trusted, original_labels=labels)
     assert refitted.noise_rate_ == pytest.approx((reviewed != true).mean(), rel=1 / 3, abs=0.003)
+
+
+def test_a_few_reviews_hardly_move_the_interval():
+    features, labels, true = make_blobs(600, 4, wrong=0.1, spread=0.3, width=64)
+    fitted = LabelAuditor().fit(features, labels)
+    before, order = fitted.noise_interval_, np.argsort(fitted.p_wrong_).tolist()
+    for rows in (order[:1], order[-10:], order[::60]):
+        after = fitted.update({row: true[row] for row in rows}).noise_interval_
+        assert after == pytest.approx(before, abs=0.015)
+        fitted.update(dict.fromkeys(rows))

@@ -31,25 +31,20 @@ def fit_logits(index, groups, targets, config):
 @pytest.mark.parametrize("is_cached", [True, False])
 @pytest.mark.parametrize("is_linear", [True, False])
 def test_the_ridge_matches_scikit_learns_on_the_other_groups(is_linear, is_cached, monkeypatch):
-    """With every row a landmark it is exact, for the kernel centred on the features' mean."""
+    """With every row a landmark it is exact."""
     if not is_cached:
         monkeypatch.setattr(ridge, "MAX_CACHED_CELLS", 50_000)
     order = np.random.default_rng(0).permutation(400)
-    features, groups, targets = FEATURES[order], GROUPS[order], TARGETS[order] - 0.25
+    features, groups, targets = FEATURES[order], GROUPS[order], TARGETS[order]
+    targets -= targets[groups >= 0].mean(0)
     model = ridge.HeldOutRidge(features, groups, None if is_linear else features, 0.7)
     predicted, _ = model.fit_predict(targets)
     kernel = rbf_kernel(features.astype(float), gamma=1 / (2 * features.shape[1]))
-    kernel += kernel.mean() - kernel.mean(0) - kernel.mean(1)[:, None]
+    values, vectors = np.linalg.eigh(kernel)
+    inputs = features if is_linear else vectors * values.clip(0) ** 0.5
     for group in (0, 1, 2, 16, 100, 139, -1):
         held, rest = groups == group, (groups != group) & (groups >= 0)
-        if is_linear:
-            centred = features - features.mean(0)
-            reference = linear_model.Ridge(0.7, fit_intercept=False)
-            expected = reference.fit(centred[rest], targets[rest]).predict(centred[held])
-        else:
-            reference = kernel_ridge.KernelRidge(0.7, kernel="precomputed")
-            reference.fit(kernel[rest][:, rest], targets[rest])
-            expected = reference.predict(kernel[held][:, rest])
+        expected = linear_model.Ridge(0.7).fit(inputs[rest], targets[rest]).predict(inputs[held])
         assert predicted[held] == pytest.approx(expected, abs=0.015)
 
 

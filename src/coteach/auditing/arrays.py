@@ -43,6 +43,20 @@ def take_sample(rows: Matrix) -> np.ndarray:
     return rows[:: 1 + len(rows) // MAX_SAMPLE_ROWS]
 
 
+def sort_by_content(features: Matrix) -> np.ndarray:
+    """Return the row indices in an order that depends on each row's values alone. Random draws
+    over it are the same after files or classes are renamed."""
+    direction = np.random.default_rng(0).standard_normal(features.shape[1])
+    keys = [np.einsum("nd,d->n", features[b], direction) for b in list_blocks(len(features))]
+    return np.argsort(np.concatenate(keys), kind="stable")
+
+
+def rank_by_appearance(values: np.ndarray) -> np.ndarray:
+    """Renumber `values` from 0, in the order of their first appearance."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.asarray(first.argsort().argsort()[inverse])
+
+
 def sum_by_label(
     values: Matrix, labels: np.ndarray, class_count: int, weights: np.ndarray | None = None
 ) -> np.ndarray:

@@ -212,11 +212,11 @@ class LabelAuditor:
         self.classes_, suggested = state.classes, np.where(true >= 0, true, suggested)
         self.suggested_, self.predicted_ = self.classes_[suggested], self.classes_[rows.predicted]
         self.outlier_score_, self.noise_rate_ = rows.outlier_scores, self.noise_interval_.estimate
-        ids, names = state.model.merger.ids, self.classes_.tolist()
-        self.class_reliability_ = state.model.pooling.reliabilities[ids]
+        pairs, names = state.model.list_confused_pairs(), self.classes_.tolist()
+        self.class_reliability_ = state.model.compute_reliabilities()
         self.class_faults_: list[ClassFault] = [
             fault._replace(label=names[fault.label], other=names[fault.other])
-            for fault in list_class_faults(labels, suggested, self.suspect_, ids)
+            for fault in list_class_faults(labels, suggested, self.suspect_, pairs, len(names))
         ]
         self.name_matches_ = {names[a]: names[b] for a, b in state.name_matches.items()}
         self.is_instance_dependent_ = state.model.pooling.dependent_weight > 0.5

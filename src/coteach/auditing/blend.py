@@ -46,7 +46,8 @@ class HeldOutLogits:
         config: AuditConfig,
     ) -> None:
         is_labelled, class_count = targets.any(1), targets.shape[1]
-        labelled = np.flatnonzero(is_labelled)
+        order = rows.models.row_order if rows.models else np.arange(len(targets))
+        labelled = order[is_labelled[order]]
         self.sources, self.config, self.scene_count = sources, config, rows.scene_count
         self.logits, coefficients = fit_sources(sources, rows, Targets.build(targets, is_labelled))
         sample_size = min(len(labelled), max(MIN_SAMPLE_ROWS, MIN_SAMPLE_CELLS // class_count))
@@ -64,7 +65,8 @@ class HeldOutLogits:
         # (weights, classes, sample rows)
         self.sampled = np.array(np.broadcast_arrays(*scaled, log_prior[:, None]), "f", order="C")
         sharpness = config.sharpness * (1 - 1 / class_count)
-        sharpness *= (1 + config.sharpness_rows / rows.scene_count) ** 0.5
+        class_term = (config.sharpness_class_rows * class_count / rows.scene_count) ** 2
+        sharpness *= (1 + config.sharpness_rows / rows.scene_count + class_term) ** 0.5
         shares = np.array([source.prior_share for source in sources])
         self.default_weights = np.append(sharpness * shares / shares.sum(), 0.5)
 

@@ -13,8 +13,11 @@ SHIFTS = np.linspace(-MAX_SHIFT, MAX_SHIFT, 801)
 # no evidence on the other labels. The prior assigns high rates mostly to the last case.
 _HIDDEN, _LISTED = np.geomspace(0.01, 0.5, 20), np.linspace(0.05, 0.99, 20)
 UNEXPLAINED_RATES, HIDDEN_RATES = np.r_[0, _HIDDEN, _LISTED], np.r_[0, _HIDDEN, 0 * _LISTED]
-CASE_PRIOR = np.r_[0.78, np.full(20, 0.001), 0.03 * _LISTED**2]
+CASE_PRIOR = np.r_[0.796, np.full(20, 0.0002), 0.03 * _LISTED**2]
 BATCH_SHIFT_SCALE = 3  # A new batch may be twenty times as noisy, or as clean.
+# People choose what they review, so a few verdicts say little about the other labels. At this
+# count, they have half the weight of a random sample.
+HALF_WEIGHT_COUNT = 30
 # Bounds on a verdict's probability limit the influence of those that contradict extreme odds.
 VERDICT_BOUNDS = 0.002, 0.9
 
@@ -65,8 +68,9 @@ def apply_verdicts(
     p_wrong = np.interp(p_wrong, [0, 1], VERDICT_BOUNDS)
     p_wrong = p_wrong + UNEXPLAINED_RATES[:, None, None] * (1 - p_wrong)
     log_density = log_density + np.log(CASE_PRIOR)[:, None]
-    log_density += np.log(p_wrong) @ np.bincount(inverse, verdicts[~is_open])
-    log_density += np.log1p(-p_wrong) @ np.bincount(inverse, 1 - verdicts[~is_open])
+    weight = len(inverse) / (len(inverse) + HALF_WEIGHT_COUNT)
+    log_density += np.log(p_wrong) @ np.bincount(inverse, weight * verdicts[~is_open])
+    log_density += np.log1p(-p_wrong) @ np.bincount(inverse, weight * (1 - verdicts[~is_open]))
     density, open_counts = (
         special.softmax(log_density),
         open_counts + hidden * (is_open.sum() - open_counts),

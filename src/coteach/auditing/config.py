@@ -21,29 +21,31 @@ class AuditConfig:
     # Labels alone barely separate an uncertain classifier from noise. So the sum of the blend's
     # weights is shrunk to `sharpness`, the value that calibrates most data.
     sharpness: float = 3.9
-    sharpness_rows: int = 300  # Below this, the classifiers' penalties shrink their margins.
+    # The classifiers' penalties shrink their margins below these counts: in all, and per class.
+    sharpness_rows: int = 200
+    sharpness_class_rows: int = 24
     sharpness_strength: float = 0.3  # under instance dependence
     share_strength: float = 0.003
 
     # Instance-dependent noise. An `instance_dependence` of 0 leaves that hypothesis out.
     instance_dependence: float = 0.4
     max_margin_slope: float = 0.25
-    max_similarity_weight: float = 1.0  # of class similarity, in the transition matrix's prior
-    refit_count: int = 3
-    extra_refit_count: int = 5  # at most, while the posterior has not converged
-    refit_tolerance: float = 0.001  # of the posterior's mean change in one round
+    refit_count: int = 5
+    label_share: float = 0.1  # of a refit's targets
+    likelihood_scale: float = 0.07  # nats per wrong label, for a unit of a hypothesis's log odds
 
     # Pooling the hypotheses.
-    overlap_discount: float = 2.4  # times the squared overlap: the overlap bias
+    dependence_log_odds: float = 1.5  # before the likelihood: people's mistakes depend on the image
+    overlap_discount: float = 10  # of those log odds, for the overlap bias
+    overlap_margin: float = 0.4  # times the overlap: the interval's margin for model error
     default_noise_rate: float = 0.05  # where the rate is not identifiable
-    min_plain_weight: float = 0.2
-    max_ambiguity: float = 0.045  # at which a class's reliability is a half
+    min_plain_weight: float = 0.25
+    max_ambiguity: float = 0.027  # at which a class's reliability is a half
 
     # A user's probabilities are better calibrated than the ridge's scores, and are never refitted.
     given_sharpness: float = 2.7
     given_plain_weight: float = 0.6
 
-    min_z_score: float = 3  # of the evidence that features tell labels apart
     min_suspect_probability: float = 0.2
     annotator_vote_weight: float = 0.5  # Votes split on hard images, which the posterior reflects.
 

@@ -44,6 +44,7 @@ class CopyGraph:
     features: Matrix
     rows: np.ndarray  # (N, k)
     distances: np.ndarray  # (N, k); infinite from a row to itself
+    plain_distances: np.ndarray  # before whitening
     whitening: np.ndarray | None  # None for features too narrow to be an embedding
     config: AuditConfig
 
@@ -68,7 +69,8 @@ class CopyGraph:
             )
             distances = np.where(is_equal, 0, np.maximum(distances, 2 * IDENTICAL_DISTANCE))
         is_self = rows == np.arange(len(rows))[:, None]
-        return cls(features, rows, np.where(is_self, np.inf, distances), whitening, config)
+        distances = np.where(is_self, np.inf, distances)
+        return cls(features, rows, distances, neighbours.distances, whitening, config)
 
     @functools.cached_property
     def _isolated_clusters(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -88,12 +90,30 @@ class CopyGraph:
                 break
         return clusters
 
-    def find_copies(self, labels: np.ndarray) -> np.ndarray:
-        """Return sets of close rows that a gap separates from all others, whatever their labels."""
+    @functools.cached_property
+    def _burst_graph(self) -> Self:
+        """The graph at the geometric mean of both distances. On few rows, whitening amplifies the
+        differences between the frames of a burst, which then show no gap."""
+        is_edge = np.isfinite(self.distances)
+        means = np.sqrt(np.where(is_edge, self.distances.clip(0), 1) * self.plain_distances)
+        return replace(self, distances=np.where(is_edge, means, np.inf))
+
+    def find_copies(self, labels: np.ndarray, size_limits: np.ndarray | int = 1) -> np.ndarray:
+        """Return sets of close rows that a gap separates from all others, whatever their labels.
+        `size_limits` is as in `_accept_clusters`."""
         sets = self._link(self.distances <= IDENTICAL_DISTANCE)
         for rows, clusters in self._isolated_clusters:
-            self._accept_clusters(sets, rows, clusters, labels)
+            self._accept_clusters(sets, rows, clusters, labels, size_limits)
         return _renumber(sets)
+
+    def _find_bursts(self, labels: np.ndarray) -> np.ndarray:
+        """Return looser sets than `find_copies`. One may hold most of a label's rows, if enough
+        unclustered rows represent that label."""
+        graph = self._burst_graph
+        is_typical = (labels[self.rows[:, : MUTUAL_NEIGHBOUR_COUNT + 1]] == labels[:, None]).all(1)
+        for rows, _ in graph._isolated_clusters:
+            is_typical[rows] = False
+        return graph.find_copies(labels, np.bincount(labels + 1, is_typical).clip(1) ** 2)
 
     def find_scenes(self, labels: np.ndarray) -> np.ndarray:
         """Return the copies, joined with rows that were labelled together, such as video frames."""
@@ -110,6 +130,8 @@ class CopyGraph:
             )
         else:  # Some rows may have copies. A lower threshold would link other rows too.
             scenes = self._link_scenes(labels, misclassified, STRICT_AGREEMENT)
+        if self.whitening is not None:
+            scenes = merge_groups(scenes, self._find_bursts(labels))
         return merge_groups(scenes, self.find_copies(labels))
 
     def find_reported_sets(self, labels: np.ndarray) -> np.ndarray:
@@ -192,13 +214,19 @@ class CopyGraph:
             yield distance, clusters
 
     def _accept_clusters(
-        self, sets: np.ndarray, rows: np.ndarray, clusters: np.ndarray, labels: np.ndarray
+        self,
+        sets: np.ndarray,
+        rows: np.ndarray,
+        clusters: np.ndarray,
+        labels: np.ndarray,
+        size_limits: np.ndarray | int = 1,
     ) -> None:
-        """Make a set, in place, of each cluster that is not simply a large part of a class."""
+        """Make a set, in place, of each cluster that is not simply a large part of a class. Up to
+        `size_limits` rows of a label, indexed by label + 1, are never a large part."""
         pairs = clusters * np.int64(labels.max() + 2) + labels[rows] + 1
         _, inverse, counts = np.unique(pairs, return_inverse=True, return_counts=True)
-        limits = self.config.max_set_share * np.bincount(labels + 1)[labels[rows] + 1]
-        is_accepted = ~np.isin(clusters, clusters[counts[inverse] > np.maximum(limits, 1)])
+        limits = np.maximum(self.config.max_set_share * np.bincount(labels + 1), size_limits)
+        is_accepted = ~np.isin(clusters, clusters[counts[inverse] > limits[labels[rows] + 1]])
         sets[rows[is_accepted]] = sets.max() + 1 + clusters[is_accepted]
 
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from coteach.auditing.arrays import EPSILON, encode_one_hot, softmax
 from coteach.auditing.blend import HeldOutLogits
 from coteach.auditing.noise_model import LabelLikelihood, NoiseModel, fit_noise_model
+from coteach.auditing.transition import compute_flip_logits
 
+INITIAL_NOISE_RATE = 0.25
 SLOPE_SCALE = 0.1  # Margins are of order 10, and L-BFGS needs its variables on one scale.
-EM_STEP_COUNT = 2
 
 
 class ObservedLabels(NamedTuple):
@@ -84,30 +85,25 @@ class WeightPrior(NamedTuple):
         )
 
 
-def run_em(
+def run_em_step(
     start: Hypothesis, posterior: np.ndarray, logits: HeldOutLogits, observed: ObservedLabels
 ) -> EmState:
-    """Run `EM_STEP_COUNT` steps from `start`, with its instance dependence fixed."""
-    state = EmState(start, logits.blend(start.weights), posterior)
-    for _ in range(EM_STEP_COUNT):
-        posterior, previous = observed.impose_reviews(state.posterior), state.hypothesis
-        noise = fit_noise_model(
-            previous.noise, posterior, state.pred_probs, observed.given, logits.config
-        )
-        noise_rate = observed.estimate_noise_rate(posterior)
-        prior = WeightPrior.build(logits, noise_rate, bool(noise.instance_dependence))
-        start = replace(previous, noise=noise)
-        state = _run_m_step(start, state.pred_probs, logits, observed.given, prior, 10)
-    return state
+    """Refit the noise model and then the weights, with the instance dependence of `start`."""
+    pred_probs, posterior = logits.blend(start.weights), observed.impose_reviews(posterior)
+    noise = fit_noise_model(start.noise, posterior, pred_probs, observed.given)
+    noise_rate = observed.estimate_noise_rate(posterior)
+    prior = WeightPrior.build(logits, noise_rate, bool(noise.instance_dependence))
+    return _run_m_step(replace(start, noise=noise), pred_probs, logits, observed.given, prior, 10)
 
 
 def fit_plain_model(logits: HeldOutLogits, given: np.ndarray) -> EmState:
     """Fit uniform noise by maximum likelihood, which attributes all other disagreement to class
     overlap."""
     weights, pred_probs = logits.default_weights, logits.blend(logits.default_weights)
-    start = Hypothesis(
-        weights, NoiseModel.build_uniform(pred_probs.shape[1], logits.config.default_noise_rate)
-    )
+    label_counts = np.bincount(given[given >= 0], minlength=pred_probs.shape[1])
+    flips = special.softmax(compute_flip_logits(label_counts, INITIAL_NOISE_RATE), 1)
+    noise = NoiseModel.build_uniform(len(flips), logits.config.default_noise_rate)
+    start = Hypothesis(weights, replace(noise, flip_weights=flips))
     return _run_m_step(start, pred_probs, logits, given, WeightPrior(1, weights[:-1], 0, 0), 50)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from coteach.auditing.arrays import take_sample
+from coteach.auditing.arrays import sort_by_content, take_sample
 from coteach.auditing.config import AuditConfig
 from coteach.auditing.index import FeatureIndex
 from coteach.auditing.neighbours import Neighbours
@@ -35,7 +35,8 @@ class FeatureModels:
     ) -> None:
         features, is_labelled = index.scaled, groups >= 0
         self.features, self.labelled_count = features, int(is_labelled.sum())
-        landmarks = _select_landmarks(index, config, seed)
+        self.row_order = sort_by_content(features)
+        landmarks = _select_landmarks(index, self.row_order, config, seed)
         self.kernel_ridge = HeldOutRidge(features, groups, landmarks, config.ridge_penalty)
         penalty = config.covariance_shrinkage * (self.labelled_count + features.shape[1])
         self.linear_ridge = HeldOutRidge(features, groups, None, penalty)
@@ -66,13 +67,15 @@ def weigh_neighbours(
     return sparse.csr_array(entries, (row_count, column_count))
 
 
-def _select_landmarks(index: FeatureIndex, config: AuditConfig, seed: int) -> np.ndarray:
+def _select_landmarks(
+    index: FeatureIndex, row_order: np.ndarray, config: AuditConfig, seed: int
+) -> np.ndarray:
     """Return random rows, each rotated to its neighbours' mean, as a cheap substitute for
     k-means."""
     features, count = index.scaled, config.landmark_count
     if len(features) <= count:
-        return features[:]
-    rows = np.random.default_rng(seed).choice(len(features), count, replace=False)
+        return features[row_order]
+    rows = np.random.default_rng(seed).choice(row_order, count, replace=False)
     means = features[index.neighbours.rows[rows]].mean(1)
     norms = [np.linalg.norm(part, axis=1, keepdims=True) + 1e-6 for part in (features[rows], means)]
     return np.asarray(means * (norms[0] / norms[1]))

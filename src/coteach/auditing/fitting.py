@@ -91,6 +91,7 @@ def _fit_rows(
         config = replace(
             config,
             sharpness=config.given_sharpness,
+            sharpness_class_rows=0,
             min_plain_weight=config.given_plain_weight,
             refit_count=0,
         )
@@ -119,7 +120,7 @@ def _score_other_rows(
     """Extend `fitted` to all rows. A row's voters are its neighbours outside its own group, whether
     or not they were fitted."""
     model, groups, index, observed = fitted.model, problem.groups, problem.index, problem.observed
-    sources, voter_labels = problem.list_sources(), model.merger.merge_labels(observed.current)
+    sources, voter_labels = problem.list_sources(), observed.current
 
     def score_block(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if references and index:

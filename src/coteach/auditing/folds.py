@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from coteach.auditing.arrays import rank_by_appearance
+
 FOLD_COUNT = 5
 
 
 def assign_folds(labels: np.ndarray, groups: np.ndarray, fold_count: int, seed: int) -> np.ndarray:
     """Return each row's fold. Groups are shuffled, sorted by class and assigned round-robin,
     because scikit-learn's StratifiedGroupKFold is too slow with as many groups as rows."""
+    labels, groups = rank_by_appearance(labels), rank_by_appearance(groups)
     _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
     order = np.lexsort((np.random.default_rng(seed).random(len(first)), labels[first]))
     folds = np.empty(len(first), np.int64)

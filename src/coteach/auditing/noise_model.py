@@ -14,7 +14,6 @@ import numpy as np
 from scipy import special
 
 from coteach.auditing.arrays import EPSILON, MIN_PROBABILITY, normalise_rows
-from coteach.auditing.config import AuditConfig
 from coteach.auditing.transition import fit_transition
 
 MOMENT_MATCHING_STEPS = 3
@@ -83,10 +82,9 @@ def fit_noise_model(
     posterior: np.ndarray,
     pred_probs: np.ndarray,
     given: np.ndarray,
-    config: AuditConfig,
 ) -> NoiseModel:
     """Fit the offsets and W so that their class averages equal the transition matrix."""
-    rates, weights = fit_transition(posterior, given, np.log(pred_probs), config)
+    rates, weights = fit_transition(posterior, given, np.log(pred_probs))
     if not (dependence := previous.instance_dependence):
         return replace(previous, offsets=special.logit(rates).astype("f"), flip_weights=weights)
     tempered, rows = _temper(pred_probs, dependence), np.flatnonzero(given >= 0)

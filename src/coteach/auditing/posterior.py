@@ -1,95 +1,89 @@
 """Each sample's true class, by alternately refitting the classifiers and running EM."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from scipy import special
 
-from coteach.auditing.arrays import (
-    encode_one_hot,
-    list_blocks,
-    map_parallel,
-    normalise_rows,
-    softmax,
-)
+from coteach.auditing.arrays import encode_one_hot, map_parallel, normalise_rows
 from coteach.auditing.blend import Blend, HeldOutLogits, compute_floors
-from coteach.auditing.class_faults import compute_z_score, find_same_classes
 from coteach.auditing.config import AuditConfig
-from coteach.auditing.em import EmState, Hypothesis, ObservedLabels, fit_plain_model, run_em
+from coteach.auditing.em import (
+    INITIAL_NOISE_RATE,
+    EmState,
+    Hypothesis,
+    ObservedLabels,
+    fit_plain_model,
+    run_em_step,
+)
+from coteach.auditing.merged_classes import ClassMerger
 from coteach.auditing.noise_model import NoiseModel
-from coteach.auditing.pooling import Pooling, Posteriors, compute_overlaps, fit_pooling
+from coteach.auditing.pooling import Evidence, Pooling, Posteriors, compute_overlaps, fit_pooling
+from coteach.auditing.separability import (
+    ConfusedPair,
+    discount_pairs,
+    find_confused_pairs,
+    weigh_evidence,
+)
 from coteach.auditing.sources import (
-    FixedSource,
     LogitSource,
     NewRows,
     TrainingRows,
+    ZeroShotSource,
     predict_sources,
 )
 from coteach.auditing.spot_check import Interval
 
 MAX_DEPENDENT_CLASSES = 256  # That hypothesis's cost grows with the square of the class count.
-DOMINANT_SHARE = 0.75
 UNINFORMED_NOISE_RATE = 1e-5  # ranks the labels, and flags none
 
 
 @dataclass(frozen=True)
-class ClassMerger:
-    """Labels that the features cannot tell apart are audited as one class."""
-
-    ids: np.ndarray  # by class
-    representatives: np.ndarray  # by id: its largest class
-
-    def merge_labels(self, labels: np.ndarray) -> np.ndarray:
-        return np.where(labels >= 0, self.ids[labels], -1)
-
-    def expand(self, posterior: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Restore the original classes. A merged class's probability goes to the row's own label if
-        that is a member, and otherwise to the largest member."""
-        if len(self.ids) == len(self.representatives):
-            return posterior
-        result, rows = np.zeros((len(labels), len(self.ids)), "f"), np.flatnonzero(labels >= 0)
-        result[:, self.representatives] = posterior
-        ids = self.ids[labels[rows]]
-        result[rows, self.representatives[ids]] = 0
-        result[rows, labels[rows]] = posterior[rows, ids]
-        return result
-
-
-@dataclass(frozen=True)
 class PosteriorModel:
-    merger: ClassMerger
     first: Blend  # fitted to the labels; the plain hypothesis uses it
     last: Blend  # fitted to the last posterior
     hypotheses: tuple[Hypothesis, ...]  # in the order of `Posteriors`
     pooling: Pooling
+    merger: ClassMerger | None = None
 
     def predict(
         self, sources: Sequence[LogitSource], rows: NewRows, labels: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return `posterior`, `pred_probs` and `predicted`, as in `PosteriorEstimate`, for rows
         that were not fitted."""
-        blends = self.first, self.last
+        blends, merger = (self.first, self.last), self.merger
         coefficients = [blend.coefficients or {} for blend in blends]
         first, last = zip(blends, predict_sources(sources, rows, coefficients), strict=True)
-        merger = self.merger
-        given, posteriors = merger.merge_labels(labels), []
+        given, posteriors = merger.merge_labels(labels) if merger else labels, []
         for (blend, logits), hypothesis in zip((first, last, last), self.hypotheses, strict=True):
             pred_probs = blend.compute_probabilities(logits, hypothesis.weights)
             posteriors.append(hypothesis.noise.compute_posterior(pred_probs, given))
         posterior = self.pooling.compute_posterior(Posteriors(*posteriors), given)
+        if not merger:
+            discounted = discount_pairs(pred_probs, labels, self.pooling.confused_pairs)
+            return posterior, discounted, pred_probs.argmax(1)
         predicted = merger.representatives[pred_probs.argmax(1)]
         return merger.expand(posterior, labels), merger.expand(pred_probs, labels), predicted
+
+    def list_confused_pairs(self) -> Sequence[ConfusedPair]:
+        return self.merger.list_pairs() if self.merger else self.pooling.confused_pairs
+
+    def compute_reliabilities(self) -> np.ndarray:
+        """Return, by class, how well its mistakes can be told from overlap with other classes."""
+        result = self.pooling.reliabilities[self.merger.ids if self.merger else slice(None)].copy()
+        for first, second, weight in self.list_confused_pairs():
+            result[[first, second]] = result[[first, second]].clip(max=weight)
+        return result
 
 
 class PosteriorEstimate(NamedTuple):
     model: PosteriorModel
     posterior: np.ndarray  # (N, classes): from the image and its given label, before any review
-    pred_probs: np.ndarray  # from the image alone; a merged class goes to the row's label
+    pred_probs: np.ndarray  # from the image alone; a confused pair goes to the row's label
     predicted: np.ndarray
     noise_interval: Interval
     held_out_accuracy: float  # of the first round, before any label leaks into its own prediction
@@ -103,139 +97,108 @@ def estimate_posterior(
     observed: ObservedLabels,
     config: AuditConfig,
 ) -> PosteriorEstimate:
-    def prepare_fit(labels: np.ndarray, count: int) -> Callable[[np.ndarray], HeldOutLogits]:
-        floors = compute_floors(labels, rows.groups, count)
-        return partial(HeldOutLogits, sources, rows, floors=floors, config=config)
-
-    labels, class_count = observed.current, rows.class_count
-    is_labelled, fit = labels >= 0, prepare_fit(labels, class_count)
+    labels, given, class_count = observed.current, observed.given, rows.class_count
+    floors, is_labelled = compute_floors(labels, rows.groups, class_count), labels >= 0
+    fit = partial(HeldOutLogits, sources, rows, floors=floors, config=config)
     logits = fit(encode_one_hot(labels, class_count))
     pred_probs = logits.blend(logits.default_weights)
     held_out_predicted = pred_probs.argmax(1)
     accuracy = float((held_out_predicted == labels)[is_labelled].mean())
-    evidence_weight = _compute_evidence_weight(logits, pred_probs, labels)
-    informed = evidence_weight > 0
-    merger = ClassMerger(np.arange(class_count), np.arange(class_count))
-    # The user's probabilities, grades and class embeddings have no merged form.
-    if informed and not any(isinstance(source, FixedSource) for source in sources):
-        merger = _build_merger(
-            find_same_classes(pred_probs, logits.logits, labels, config.min_z_score), labels
-        )
-    merged = ObservedLabels(*map(merger.merge_labels, observed))
-    if (merged_count := len(merger.representatives)) < class_count:
-        fit = prepare_fit(merged.current, merged_count)
-        logits = fit(encode_one_hot(merged.current, merged_count))
-
-    if informed:
-        plain = fit_plain_model(logits, merged.given)
-        last, states, means = _refit_hypotheses(logits, fit, merged)
-        posteriors, is_likelier = (
-            Posteriors(plain.posterior, *means),
-            states[1].log_likelihood > states[0].log_likelihood,
-        )
-        pred_probs, states = states[1].pred_probs, [plain, *states]
-        hypotheses = tuple(state.hypothesis for state in states)
-        pooling, interval = fit_pooling(posteriors, pred_probs, merged.given, is_likelier, config)
-        if evidence_weight < 1:
-            reliabilities = evidence_weight * pooling.reliabilities
-            pooling = msgspec.structs.replace(
-                pooling, evidence_weight=evidence_weight, reliabilities=reliabilities
-            )
-            interval = Interval(evidence_weight * interval.estimate, 0, interval.high)
-        posterior = pooling.compute_posterior(posteriors, merged.given)
+    evidence_logits = (
+        part[is_labelled]
+        for part, source in zip(logits.logits, sources, strict=True)
+        if source.is_evidence
+    )
+    rows_per_scene = is_labelled.sum() / rows.scene_count
+    if evidence_weight := weigh_evidence(evidence_logits, labels[is_labelled], rows_per_scene):
+        by_source = zip(logits.logits, sources, strict=True)
+        fixed = [part for part, source in by_source if isinstance(source, ZeroShotSource)]
+        # Neighbouring grades are distinct by the user's definition.
+        pairs = [] if rows.is_ordered else find_confused_pairs(pred_probs, labels, fixed)
+        plain = fit_plain_model(logits, given)
+        last, states, means, overlaps = _refit_hypotheses(logits, fit, observed)
+        posteriors, pred_probs = Posteriors(plain.posterior, *means), states[1].pred_probs
+        hypotheses = tuple(state.hypothesis for state in (plain, *states))
+        gain = _compare_hypotheses(states[0], states[1], observed, config)
+        evidence = Evidence(evidence_weight, tuple(pairs), gain, overlaps, rows.scene_count)
+        pooling, interval = fit_pooling(posteriors, given, evidence, config)
+        posterior = pooling.compute_posterior(posteriors, given)
     else:  # Any noise rate would explain the labels, so none is flagged.
         noise = NoiseModel.build_uniform(class_count, UNINFORMED_NOISE_RATE)
-        last, hypotheses = (
-            logits.model,
-            (Hypothesis(logits.default_weights / logits.default_weights.sum(), noise),) * 3,
-        )
+        weights = logits.default_weights / logits.default_weights.sum()
+        last, hypotheses = logits.model, (Hypothesis(weights, noise),) * 3
         pooling = Pooling(0.0, np.zeros(class_count + 1, "f"), 0.0, np.zeros(class_count))
-        posterior = noise.compute_posterior(logits.blend(hypotheses[0].weights), merged.given)
+        posterior = noise.compute_posterior(logits.blend(weights), given)
         interval = Interval(UNINFORMED_NOISE_RATE, 0, 1 - 1 / class_count)
-    predicted = merger.representatives[pred_probs.argmax(1)]
-    model = PosteriorModel(merger, logits.model, last, hypotheses, pooling)
-    posterior, pred_probs = (
-        merger.expand(posterior, observed.given),
-        merger.expand(pred_probs, labels),
-    )
     return PosteriorEstimate(
-        model, posterior, pred_probs, predicted, interval, accuracy, informed, held_out_predicted
+        model=PosteriorModel(logits.model, last, hypotheses, pooling),
+        posterior=posterior,
+        pred_probs=discount_pairs(pred_probs, labels, pooling.confused_pairs),
+        predicted=pred_probs.argmax(1),
+        noise_interval=interval,
+        held_out_accuracy=accuracy,
+        informed=evidence_weight > 0,
+        held_out_predicted=held_out_predicted,
     )
-
-
-def _compute_evidence_weight(
-    logits: HeldOutLogits, pred_probs: np.ndarray, labels: np.ndarray
-) -> float:
-    """Return the evidence weight: 1 if the features predict the labels, and otherwise 0. With a
-    dominant class, whose rare counterpart gives little evidence, half the z-score from any source
-    gives 0.5, which flags labels but never overrides one."""
-    labels, threshold = labels[is_labelled := labels >= 0], logits.config.min_z_score
-    copy_factor = (len(labels) / logits.scene_count) ** 0.5
-    blend_z_score, *z_scores = (
-        compute_z_score(scores[is_labelled], labels) / copy_factor
-        for scores in itertools.chain([pred_probs], map(softmax, logits.logits))
-    )
-    is_evidence = [source.is_evidence for source in logits.sources]
-    if max(itertools.compress(z_scores, is_evidence)) > threshold:
-        return 1.0
-    is_dominated = np.bincount(labels).max() > DOMINANT_SHARE * len(labels)
-    return 0.5 if is_dominated and max(blend_z_score, *z_scores) > threshold / 2 else 0.0
 
 
 def _refit_hypotheses(
     logits: HeldOutLogits,
     fit: Callable[[np.ndarray], HeldOutLogits],
     observed: ObservedLabels,
-) -> tuple[Blend, list[EmState], list[np.ndarray]]:
-    """Return the last round's blend and, for the independent and the dependent hypothesis, the last
-    state and the mean posterior of two rounds. Late rounds drift, and early ones miss noise."""
+) -> tuple[Blend, list[EmState], list[np.ndarray], np.ndarray]:
+    """Return the last round's blend; for the independent and the dependent hypothesis, the last
+    state and the mean posterior of two rounds, since successive rounds oscillate; and each row's
+    mean overlap in all rounds, since refits lower it even where the classes do overlap."""
     config, weights = logits.config, logits.default_weights
     pred_probs = logits.blend(weights)
-    noise = NoiseModel.build_uniform(class_count := pred_probs.shape[1], 0.25)
-    states = [
-        EmState(
-            Hypothesis(weights, noise),
-            pred_probs,
-            noise.compute_posterior(pred_probs, observed.given),
-        )
-    ]
+    noise = NoiseModel.build_uniform(class_count := pred_probs.shape[1], INITIAL_NOISE_RATE)
+    posterior = noise.compute_posterior(pred_probs, observed.given)
+    states = [EmState(Hypothesis(weights, noise), pred_probs, posterior)]
+    del pred_probs, posterior
     if config.instance_dependence and class_count <= MAX_DEPENDENT_CLASSES:
         slope = config.max_margin_slope
         noise = replace(noise, instance_dependence=config.instance_dependence, margin_slope=slope)
         states.append(states[0]._replace(hypothesis=Hypothesis(weights, noise)))
 
     def advance_state(state: EmState) -> EmState:
-        return run_em(state.hypothesis, state.posterior, logits, observed)
+        return run_em_step(state.hypothesis, state.posterior, logits, observed)
 
-    recent = deque[list[np.ndarray]](maxlen=2)
-    max_refit_count = config.refit_count and config.refit_count + config.extra_refit_count
-    for round_index in range(max_refit_count + 1):
-        if round_index:  # Squaring reduces self-reinforcement through the neighbours' targets.
-            targets = normalise_rows((states[0].posterior + states[-1].posterior) ** 2)
+    states, recent = map_parallel(advance_state, states), deque[list[np.ndarray]](maxlen=2)
+    overlaps = []
+    for round_index in range(config.refit_count + 1):
+        if round_index:
             logits.logits.clear()  # The caller still holds the first round's, for their `model`.
-            logits = fit(observed.impose_reviews(targets * (observed.given >= 0)[:, None]))
+            logits = fit(_compute_targets(states[0], states[-1], observed, config))
         states = map_parallel(advance_state, states)
         recent.append([state.posterior for state in states])
-        if config.refit_count <= round_index < max_refit_count and _has_converged(
-            recent[0][-1], states[-1], observed.current >= 0, config.refit_tolerance
-        ):
-            break
+        overlaps.append(compute_overlaps(states[-1].pred_probs))
     means = [(first + last) / 2 for first, last in zip(recent[0], recent[-1], strict=True)]
-    return logits.model, [states[0], states[-1]], [means[0], means[-1]]
+    return logits.model, [states[0], states[-1]], [means[0], means[-1]], np.mean(overlaps, 0)
 
 
-def _has_converged(
-    previous_posterior: np.ndarray, state: EmState, is_labelled: np.ndarray, tolerance: float
-) -> bool:
-    """Return whether the mean change is under `tolerance` or the squared overlap, which is how much
-    a refit changes the posterior on clean labels."""
-    changes = np.empty(len(is_labelled), np.float32)
-    for block in list_blocks(len(changes)):  # By block, to allocate no (N, classes) temporary.
-        changes[block] = np.abs(state.posterior[block] - previous_posterior[block]).sum(1) / 2
-    overlap = compute_overlaps(state.pred_probs)[is_labelled].mean()
-    return bool(changes[is_labelled].mean() < max(tolerance, overlap**2))
+def _compare_hypotheses(
+    independent: EmState, dependent: EmState, observed: ObservedLabels, config: AuditConfig
+) -> float:
+    """Return the log odds for `dependent`, from its gain in held-out likelihood per wrong label.
+    The total gain would be decisive on many rows, although neither hypothesis is exact."""
+    noise_rate = observed.estimate_noise_rate(dependent.posterior) + config.default_noise_rate
+    gain = dependent.log_likelihood - independent.log_likelihood
+    return float(gain / noise_rate / config.likelihood_scale)
 
 
-def _build_merger(ids: np.ndarray, labels: np.ndarray) -> ClassMerger:
-    by_size = np.argsort(-np.bincount(labels[labels >= 0], minlength=len(ids)), kind="stable")
-    return ClassMerger(ids, by_size[np.unique(ids[by_size], return_index=True)[1]])
+def _compute_targets(
+    independent: EmState, dependent: EmState, observed: ObservedLabels, config: AuditConfig
+) -> np.ndarray:
+    """Return the targets of a refit. Each hypothesis is weighted by its held-out likelihood, and
+    the given label keeps a share, so that a class boundary cannot drift from round to round."""
+    weight = np.float32(
+        special.expit(_compare_hypotheses(independent, dependent, observed, config))
+    )
+    targets = weight * dependent.posterior + (1 - weight) * independent.posterior
+    # Squaring reduces a label's self-reinforcement through its neighbours' targets.
+    targets = normalise_rows(np.square(targets, out=targets))
+    rows = np.flatnonzero(observed.given >= 0)
+    targets *= np.float32(1 - config.label_share) * (observed.given >= 0)[:, None]
+    targets[rows, observed.given[rows]] += config.label_share
+    return observed.impose_reviews(targets)

@@ -29,13 +29,20 @@ class Basis:
     landmarks: np.ndarray | None
     centre: np.ndarray
 
-    def transform(self, features: np.ndarray) -> np.ndarray:
-        if (landmarks := self.landmarks) is None:
-            return np.asarray(features - self.centre)
-        result = np.empty((len(features), len(landmarks)), np.float32)
+    def transform(self, features: np.ndarray, has_intercept: bool = False) -> np.ndarray:
+        """With `has_intercept`, a column of ones follows."""
+        landmarks = self.landmarks
+        width = features.shape[1] if landmarks is None else len(landmarks)
+        result = np.empty((len(features), width + has_intercept), np.float32)
+        result[:, width:] = 1
+        if landmarks is None:
+            np.subtract(features, self.centre, out=result[:, :width])
+            return result
 
         def fill_block(block: slice) -> None:
-            np.subtract(compute_kernel(features[block], landmarks), self.centre, out=result[block])
+            np.subtract(
+                compute_kernel(features[block], landmarks), self.centre, out=result[block, :width]
+            )
 
         map_parallel(fill_block, list_blocks(len(features)))
         return result
@@ -51,14 +58,18 @@ class Chunk(NamedTuple):
 
 
 class HeldOutRidge:
-    """Ridge regression with leave-group-out predictions. Rows whose group is −1 are not fitted."""
+    """Ridge regression with leave-group-out predictions. Rows whose group is −1 are not fitted.
+
+    It has an intercept, although inputs and targets are centred. Without one, a left-out group's
+    input would be minus the sum of the others', so that a close fit would predict its own target.
+    """
 
     def __init__(
         self, features: Matrix, groups: np.ndarray, landmarks: np.ndarray | None, penalty: float
     ) -> None:
         self.features, self.is_fitted = features, groups >= 0
         self.chunks, self._cache = list(_split_into_chunks(groups)), list[np.ndarray]()
-        sample = features[:: 1 + len(features) // CHUNK_ROWS]
+        sample = features[np.flatnonzero(self.is_fitted)[:: 1 + len(features) // CHUNK_ROWS]]
         self.basis = Basis(landmarks, Basis(landmarks, np.zeros((), "f")).transform(sample).mean(0))
         grams: dict[int, np.ndarray] = {}
         for chunk, inputs in self._iterate_inputs():
@@ -66,7 +77,8 @@ class HeldOutRidge:
         total = np.sum(list(grams.values()), 0)
         identity = np.eye(len(total))
         total += (1e-3 + 1e-7 * total.trace()) * identity  # against float32's rounding
-        total += penalty * (identity if landmarks is None else compute_kernel(landmarks, landmarks))
+        norm = identity[1:, 1:] if landmarks is None else compute_kernel(landmarks, landmarks)
+        total[:-1, :-1] += penalty * norm
         # By fold, the inverse Cholesky factor of the system without it.
         self.whitenings = {
             fold: invert_factor(total - grams[fold] if fold < FOLD_COUNT else total).astype("f")
@@ -77,7 +89,7 @@ class HeldOutRidge:
     def fit_predict(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's held-out prediction of the centred `targets`, and the basis weights of
         a fit to all rows."""
-        shape = len(self.basis.centre), targets.shape[1]
+        shape = len(self.basis.centre) + 1, targets.shape[1]
         moments = {fold: np.zeros(shape, np.float32) for fold in self.whitenings}
         for chunk, inputs in self._iterate_inputs():
             moments[chunk.fold] += inputs.T @ targets[chunk.rows]
@@ -87,11 +99,12 @@ class HeldOutRidge:
             for fold, factor in self.whitenings.items()
         }
         predicted, others = np.empty(targets.shape, np.float32), np.flatnonzero(~self.is_fitted)
-        predicted[others] = self.basis.project(self.features[others], weights[FOLD_COUNT])
+        basis_weights = weights[FOLD_COUNT][:-1]  # The intercept of all rows is zero.
+        predicted[others] = self.basis.project(self.features[others], basis_weights)
         for chunk, inputs in self._iterate_inputs():
             predicted[chunk.rows] = inputs @ weights[chunk.fold]
         predicted -= self.inflation @ (targets - predicted)
-        return predicted, weights[FOLD_COUNT]
+        return predicted, basis_weights
 
     def _iterate_inputs(self) -> Iterator[tuple[Chunk, np.ndarray]]:
         cell_count = 0
@@ -100,7 +113,7 @@ class HeldOutRidge:
             if index < len(self._cache):
                 yield chunk, self._cache[index]
                 continue
-            inputs = self.basis.transform(self.features[chunk.rows])
+            inputs = self.basis.transform(self.features[chunk.rows], has_intercept=True)
             if cell_count <= MAX_CACHED_CELLS and self.basis.landmarks is not None:
                 self._cache.append(inputs)
             yield chunk, inputs

@@ -7,7 +7,7 @@ import numpy as np
 from coteach.auditing.matrix import Matrix, build_matrix
 
 MIN_EMBEDDING_WIDTH = 64  # From this width, a row's direction is more informative than its norm.
-MAX_SAMPLE_ROWS = 20_000
+MAX_SAMPLE_ROWS, MAX_DECILE_ROWS = 20_000, 1000
 # An extreme value, such as −9999 for "missing", must not dominate its column or its row.
 FENCE_WIDTH = 10  # in interdecile ranges, beyond the outer deciles
 MAX_Z_SCORE = 8
@@ -61,8 +61,7 @@ def get_clip_bound(width: int) -> float | None:
 
 def fit_scaling(features: np.ndarray, measured_width: int | None = None) -> Scaling:
     sample = features[:: 1 + len(features) // MAX_SAMPLE_ROWS].astype(float)
-    # An embedding's rare large values are signal, and no clipping would bound them.
-    is_inlier = _find_inliers(sample) if get_clip_bound(features.shape[1]) else True
+    is_inlier = _find_inliers(sample)
     mean, deviation = sample.mean(0, where=is_inlier), sample.std(0, where=is_inlier)
     is_constant = deviation <= np.finfo(np.float32).eps * np.abs(mean) + 1e-30
     deviation[is_constant] = np.maximum(np.abs(mean[is_constant]), 1)
@@ -70,6 +69,15 @@ def fit_scaling(features: np.ndarray, measured_width: int | None = None) -> Scal
 
 
 def _find_inliers(sample: np.ndarray) -> np.ndarray:
-    low, high = np.quantile(sample, [0.1, 0.9], 0)
+    low, high = np.quantile(sample[:: 1 + len(sample) // MAX_DECILE_ROWS], [0.1, 0.9], 0)
     margin = np.where(high > low, FENCE_WIDTH * (high - low), np.inf)  # Sparse columns keep all.
-    return np.asarray((sample >= low - margin) & (sample <= high + margin))
+    if get_clip_bound(sample.shape[1]):
+        return np.asarray((sample >= low - margin) & (sample <= high + margin))
+    # An embedding's rare large values are signal, so only a far, isolated extreme is left out.
+    is_inlier = np.ones(sample.shape, bool)
+    for extremes, fence in ((sample.min(0), low), (sample.max(0), high)):
+        for column in np.flatnonzero(np.abs(extremes - fence) > FENCE_WIDTH * margin):
+            is_other = sample[:, column] != extremes[column]
+            if np.ptp(sample[is_other, column]) < margin[column]:
+                is_inlier[:, column] = is_other
+    return is_inlier

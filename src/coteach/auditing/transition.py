@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from coteach.auditing.arrays import sum_by_label
-from coteach.auditing.config import AuditConfig
 
-MAX_FITTED_CELLS = 10_000  # of the counts: enough to fit their prior's two parameters
+MAX_FITTED_CELLS = 4000  # of the counts: enough to weigh their priors
+# The grid of priors. Each is weighted by its marginal likelihood, so the data chooses among them.
+CONCENTRATIONS, SIMILARITY_WEIGHTS = np.geomspace(3, 3000, 6), np.linspace(0, 1, 5)
 
 
 class Transition(NamedTuple):
@@ -16,42 +17,30 @@ class Transition(NamedTuple):
     flip_probabilities: np.ndarray  # [true, given]: P(given | wrong, true); zero on the diagonal
 
 
-class DirichletPrior(NamedTuple):
-    """A prior on each row of a matrix of counts. Its parameters are (similarity weight, log
-    concentration), and its mean is softmax(base + similarity weight · similarity)."""
-
-    base: np.ndarray
-    similarity: np.ndarray
-
-    def compute_pseudocounts(self, parameters: np.ndarray) -> np.ndarray:
-        mean = special.softmax(self.base + parameters[0] * self.similarity, 1)
-        return np.asarray(np.exp(parameters[1]) * np.maximum(mean, 1e-12))
-
-    def compute_nll(self, parameters: np.ndarray, counts: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the negative log marginal likelihood of `counts`, and its gradient."""
-        prior, concentration = self.compute_pseudocounts(parameters), np.exp(parameters[1])
-        posterior, totals = prior + counts, counts.sum(1) + concentration
-        value = (special.gammaln(totals) - special.gammaln(concentration)).sum()
-        value -= (special.gammaln(posterior) - special.gammaln(prior)).sum()
-        by_cell = prior * (special.digamma(prior) - special.digamma(posterior))
-        centred = self.similarity - (prior * self.similarity).sum(1, keepdims=True) / concentration
-        by_row = concentration * (special.digamma(totals) - special.digamma(concentration))
-        return value, np.array([(by_cell * centred).sum(), by_cell.sum() + by_row.sum()])
-
-    def shrink_counts(self, counts: np.ndarray, bounds: list[tuple[float, float]]) -> np.ndarray:
-        """Return each row's posterior mean, by empirical Bayes."""
-        rows = slice(None, None, 1 + counts.size // (MAX_FITTED_CELLS + 1))
-        objective = DirichletPrior(self.base[rows], self.similarity[rows]).compute_nll
-        fit = optimize.minimize(
-            objective, [0.2, 3], (counts[rows],), jac=True, bounds=bounds, options={"maxiter": 8}
-        )
-        counts = counts + self.compute_pseudocounts(fit.x)
-        return np.asarray(counts / counts.sum(1, keepdims=True))
+def shrink_counts(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Return each row's posterior mean, averaged over Dirichlet priors with each of
+    `CONCENTRATIONS` and each of `means`, which has the shape (priors, *counts.shape)."""
+    rows = np.argsort(-counts.sum(1))[:: 1 + counts.size // (MAX_FITTED_CELLS + 1)]
+    priors = np.multiply.outer(CONCENTRATIONS, means[:, rows].clip(1e-12))
+    totals = counts.sum(1) + CONCENTRATIONS[:, None]  # (concentrations, rows)
+    by_cell = special.gammaln(priors + counts[rows]) - special.gammaln(priors)
+    by_row = special.gammaln(totals[:, rows]) - special.gammaln(CONCENTRATIONS)[:, None]
+    weights = special.softmax(by_cell.sum((2, 3)) - by_row.sum(1, keepdims=True))
+    shares = weights.T @ (CONCENTRATIONS[:, None] / totals)  # (priors, rows)
+    from_counts = counts * (weights.sum(1) @ (1 / totals))[:, None]
+    return np.asarray(from_counts + np.einsum("pr,prc->rc", shares, means))
 
 
-def fit_transition(
-    posterior: np.ndarray, given: np.ndarray, logits: np.ndarray, config: AuditConfig
-) -> Transition:
+def compute_flip_logits(label_counts: np.ndarray, noise_rate: float) -> np.ndarray:
+    """Return the logits of P(given | wrong, true) under uniform noise. A label that is rarely given
+    cannot receive many flips, and one of its rows is taken to be right."""
+    capacities = np.minimum((label_counts - 1).clip(0) / 2, noise_rate * label_counts.mean())
+    logits = np.tile(np.log(capacities + 1e-4, dtype=np.float32), (len(label_counts), 1))
+    np.fill_diagonal(logits, -np.inf)
+    return logits
+
+
+def fit_transition(posterior: np.ndarray, given: np.ndarray, logits: np.ndarray) -> Transition:
     """Estimate the transition matrix from expected counts. Each class's rate is shrunk towards the
     overall rate, and its flips towards the classes that its images resemble."""
     class_count = posterior.shape[1]
@@ -59,19 +48,12 @@ def fit_transition(
     correct_counts, label_counts = counts.diagonal().copy(), counts.sum(0)
     np.fill_diagonal(counts, 0)
     wrong_counts = counts.sum(1)
-    weight_bounds = (0, config.max_similarity_weight)
 
     rate = np.clip(wrong_counts.sum() / max(label_counts.sum(), 1), 1e-4, 0.99)
-    base = np.tile(np.log([1 - rate, rate]), (class_count, 1))
-    rates = DirichletPrior(base, np.zeros_like(base)).shrink_counts(
-        np.stack([correct_counts, wrong_counts], 1), [weight_bounds, (1, 7)]
-    )[:, 1]
+    means = np.tile([1 - rate, rate], (1, class_count, 1))
+    rates = shrink_counts(np.stack([correct_counts, wrong_counts], 1), means)[:, 1]
 
-    # A label that is rarely given cannot receive many flips.
-    capacity = np.minimum(label_counts / 2, rate * label_counts.mean())
-    base = np.tile(np.log(capacity + 1e-6), (class_count, 1))
-    np.fill_diagonal(base, -1e3)
+    base = compute_flip_logits(label_counts, rate)
     similarity = posterior.T @ logits / (posterior.sum(0)[:, None] + 1e-3)
-    flips = DirichletPrior(base, similarity).shrink_counts(counts, [weight_bounds, (0, 9)])
-    np.fill_diagonal(flips, 0)
-    return Transition(rates.clip(1e-7, 1 - 1e-7), flips.astype(np.float32))
+    means = special.softmax(base + SIMILARITY_WEIGHTS.astype("f")[:, None, None] * similarity, 2)
+    return Transition(rates.clip(1e-7, 1 - 1e-7), shrink_counts(counts, means).astype(np.float32))

@@ -77,7 +77,9 @@ def parse_corrections(table: Table) -> list[Decision]:
     roles = {found[0]: name for name in COLUMNS if (found := table.find_columns([name]))}
     cells = {name: table.read_cells(column) for column, name in roles.items()}
     cells |= {"image": table.read_cells(images[0]), "label": table.read_labels(labels[0])}
-    ignored = table.find_columns([*AUDIT_COLUMNS, "split"]) if is_audit_table(table) else []
+    ignored = (
+        table.find_columns([*AUDIT_COLUMNS, "split", "ambiguous"]) if is_audit_table(table) else []
+    )
     if TASK_NAME_KEY in table.header:  # The other columns are the labelling tool's.
         ignored = table.header
     notes = {

@@ -15,7 +15,13 @@ from coteach.pipeline.duplicates import Duplicates, format_duplicates_csv
 from coteach.pipeline.evaluate import summarise_accuracy
 from coteach.pipeline.scoring import SplitScores
 from coteach.storage.findings import Findings
-from coteach.storage.record import AnnotatorRecord, AuditSummary, ClassFaultRecord, FeatureSource
+from coteach.storage.record import (
+    MIN_RELIABILITY,
+    AnnotatorRecord,
+    AuditSummary,
+    ClassFaultRecord,
+    FeatureSource,
+)
 
 TARGET_CLASS_COUNT = 5  # of each row's posterior, for `Run.to_dataset`
 
@@ -158,6 +164,7 @@ def _build_columns(
     samples, (rows, scores, is_unfamiliar, _, embeddings) = dataset.splits[split], judged
     trusted, original = samples.trusted[rows], samples.original[rows]
     is_outlier = (scores.outlier_score > auditor.config.outlier_threshold) & ~trusted
+    is_ambiguous = np.append(auditor.class_reliability_ <= MIN_RELIABILITY, False)  # for label −1
     target_count = min(TARGET_CLASS_COUNT, len(dataset.classes))
     targets = np.argpartition(-scores.posterior, target_count - 1, axis=1)[:, :target_count]
     set_ids, is_conflict, is_leak = (
@@ -182,6 +189,7 @@ def _build_columns(
         "split": np.full(len(rows), split, object),
         "position": rows,
         "unfamiliar": is_unfamiliar & ~trusted,
+        "ambiguous": is_ambiguous[samples.labels[rows]] & ~trusted,
         "target_classes": targets.astype(np.int32),
         "target_probabilities": np.take_along_axis(scores.posterior, targets, 1).astype(np.float32),
     } | ({} if embeddings is None else {"embedding": embeddings})

@@ -1,6 +1,7 @@
 """Checks an audit against limits on noise and leaks, for use in CI."""
 
 from coteach.errors import CoteachError, format_names, format_parameter
+from coteach.report.summary import list_unreliable_classes
 from coteach.storage import schema
 from coteach.storage.record import AuditSummary, Record
 
@@ -47,6 +48,7 @@ def list_violations(
                     + f" {decided_count:,} of them already have a decision, which relabel writes "
                     "into the data." * bool(decided_count)
                 )
+        violations += _list_ambiguous_classes(record, audit, max_noise_rate)
         if audit.reference_run and unseen_classes:
             violations.append(f"These classes could not be judged: {format_names(unseen_classes)}.")
         if not audit.has_noise_estimate:
@@ -57,6 +59,17 @@ def list_violations(
     if max_leak_count is not None and leak_count > max_leak_count:
         violations.append(f"Leaked images: {leak_count:,}, over the limit of {max_leak_count:,}.")
     return violations
+
+
+def _list_ambiguous_classes(record: Record, audit: AuditSummary, limit: float) -> list[str]:
+    """Return a message if mistakes that the audit cannot see could exceed `limit`."""
+    names = list_unreliable_classes(record)
+    if not (names and audit.informed and audit.noise_interval and audit.noise_interval[1] > limit):
+        return []
+    return [
+        f"The labels of {format_names(names)} could not be judged, so up to "
+        f"{audit.noise_interval[1]:.1%} may be wrong, over the limit of {limit:.1%}."
+    ]
 
 
 def _estimate_given_noise(record: Record, audit: AuditSummary) -> dict[str, tuple[float, int]]:

@@ -10,11 +10,11 @@ from coteach.errors import format_names
 from coteach.shell import join_command
 from coteach.storage import schema
 from coteach.storage.locations import find_data_path
-from coteach.storage.record import AuditSummary, Metrics, Record
+from coteach.storage.record import MIN_RELIABILITY, AuditSummary, Metrics, Record
 
 # Below this accuracy on the labels estimated to be clean, the audit has many false positives.
 MIN_TRUSTED_ACCURACY = 0.75
-MIN_RELIABILITY, SUMMARY_FAULT_COUNT = 0.5, 3
+SUMMARY_FAULT_COUNT = 3
 
 WEAK_AUDIT_ADVICE = "more images, --quality best or another --backbone"
 _LEAK_CAUSE = "has a copy, or a member of its group, in training"
@@ -189,8 +189,8 @@ def format_class_faults(record: Record, limit: int) -> list[str]:
         return []
     lines = [
         f"The features cannot tell {fault.label!r} from {fault.other!r} "
-        f"({format_count(fault.count, 'image')}). If they mean the same, rename {fault.label!r} to "
-        f"{fault.other!r}; no image was flagged for this."
+        f"({format_count(fault.count, 'image')}). Mistakes between them are not in the estimate. "
+        f"Are they one class? If so, rename {fault.label!r} to {fault.other!r}."
         if fault.kind == "same"
         else f"{format_count(fault.count, 'image')} labelled {fault.label!r} look like "
         f"{fault.other!r}. Review them together, with that pair as the page's filter."
@@ -203,7 +203,8 @@ def format_class_faults(record: Record, limit: int) -> list[str]:
         "names are swapped, rename the classes; no image was flagged for this."
         for label, other in audit.name_matches.items()
     ]
-    if unreliable := list_unreliable_classes(record):
+    named = {name for f in audit.class_faults if f.kind == "same" for name in (f.label, f.other)}
+    if unreliable := [name for name in list_unreliable_classes(record) if name not in named]:
         lines.append(
             f"Mistakes cannot be told from overlap between classes in {format_names(unreliable)}, "
             "so the model keeps most of those labels. Review some suspects and train again."

@@ -26,6 +26,7 @@ LABELS_COLUMNS = (
     "outlier",
     "outlier_score",
     "split",
+    "ambiguous",
 )
 # Classes are indices into the run's classes, and −1 is none.
 SCHEMA = pa.schema(
@@ -58,11 +59,13 @@ SCHEMA = pa.schema(
         "target_probabilities": pa.list_(pa.float32()),
         "extent": pa.string(),
         "embedding": pa.list_(pa.int8()),  # the features' main directions, for the review page
+        "ambiguous": pa.bool_(),  # the label's mistakes cannot be told from overlap
     }
 )
 # The columns that earlier versions lack.
 _DEFAULTS: dict[str, Any] = {"box": "", "split": "train", "position": -1, "unfamiliar": False}
 _DEFAULTS |= {"target_classes": None, "target_probabilities": None, "extent": "", "embedding": None}
+_DEFAULTS |= {"ambiguous": False}
 
 
 class Finding(NamedTuple):
@@ -77,6 +80,8 @@ class Finding(NamedTuple):
         outlier: Whether the image seems to belong to no class.
         outlier_score: Larger for an image that is further from the training images.
         split: "train", "val" or "test".
+        ambiguous: Whether the features cannot tell the class `label` from another, so that
+            `p_wrong` may be too low.
     """
 
     image: str
@@ -87,6 +92,7 @@ class Finding(NamedTuple):
     outlier: bool
     outlier_score: float
     split: str = "train"
+    ambiguous: bool = False
 
 
 class Findings:
@@ -231,15 +237,16 @@ class Findings:
         boolean_text = {True: "true", False: "false"}
         rows = (
             [
-                image,
-                label,
-                suggested,
-                f"{p:.6f}" if label else "",
-                boolean_text[suspect],
-                boolean_text[outlier],
-                f"{score:.2f}",
-                split,
+                row.image,
+                row.label,
+                row.suggested,
+                f"{row.p_wrong:.6f}" if row.label else "",
+                boolean_text[row.suspect],
+                boolean_text[row.outlier],
+                f"{row.outlier_score:.2f}",
+                row.split,
+                boolean_text[row.ambiguous],
             ]
-            for image, label, suggested, p, suspect, outlier, score, split in self.list_findings()
+            for row in self.list_findings()
         )
         return format_csv(LABELS_COLUMNS, rows)

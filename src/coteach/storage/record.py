@@ -67,6 +67,9 @@ class DecisionSummary(Struct, frozen=True):
     given_noise_rates: dict[str, float] = {}
 
 
+MIN_RELIABILITY = 0.5  # Up to this `class_reliability`, a class's labels count as not judged.
+
+
 class ClassFaultRecord(Struct, frozen=True):
     kind: Literal["same", "block"]
     label: str

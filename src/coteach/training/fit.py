@@ -9,6 +9,7 @@ import torch
 from msgspec import structs
 
 from coteach import distributed, progress
+from coteach.auditing.arrays import sort_by_content
 from coteach.auditing.auditor import LabelAuditor
 from coteach.auditing.folds import select_holdout
 from coteach.config.plan import Plan, apply_plan, make_plan
@@ -75,7 +76,9 @@ def fit_networks(
     `method` overrides `settings.method`.
     """
     method, auditor = method or get_method(settings.method), labels.auditor
-    training, held_out, validation, validated_on = _split_inputs(labels, settings, method)
+    training, held_out, validation, validated_on = _split_inputs(
+        _list_labelled_rows(mode, labels), labels, settings, method
+    )
     weights = labels.sample_weights
     check_weighting(settings, labels.class_weights, None if weights is None else weights[training])
     defaults = method.get_defaults(settings.mode, len(training), labels.class_count)
@@ -90,7 +93,10 @@ def fit_networks(
 
     def build_learner(seed: int) -> NetworkLearner:
         torch.manual_seed(seed)
-        return mode.create_learner(spec)
+        learner = mode.create_learner(spec)
+        if isinstance(mode, FrozenMode):
+            _assign_initial_weights(learner.network.classifier, labels.training[training])
+        return learner
 
     task = Task(
         plan,
@@ -127,6 +133,23 @@ def fit_networks(
     return FitResult(model, spec, plan, score, validated_on, loop.position.history, unreadable)
 
 
+def _list_labelled_rows(mode: TrainingMode, labels: Labels) -> np.ndarray:
+    """Frozen features are listed by content, so that file names do not affect the model."""
+    count = len(labels.training)
+    rows = sort_by_content(mode.features) if isinstance(mode, FrozenMode) else np.arange(count)
+    rows = rows[rows < count]
+    return rows[labels.training[rows] >= 0]
+
+
+@torch.no_grad()
+def _assign_initial_weights(classifier: torch.nn.Linear, labels: np.ndarray) -> None:
+    """Gives the classes their random weights in the order of their first appearance in `labels`,
+    so that class names do not affect the model."""
+    first_rows = np.unique(np.r_[labels, : classifier.out_features], return_index=True)[1]
+    for parameter in classifier.parameters():
+        parameter.copy_(parameter[first_rows.argsort().argsort()])
+
+
 def _calibrate_model(
     model: Ensemble, mode: FrozenMode, labels: Labels, settings: Settings, method: type[Method]
 ) -> None:
@@ -135,7 +158,7 @@ def _calibrate_model(
     itself.
     """
     assert labels.auditor is not None
-    rows = np.flatnonzero(labels.training >= 0)
+    rows = _list_labelled_rows(mode, labels)
     share = min(CALIBRATION_SHARE, MAX_AUDIT_VALIDATION_ROWS / len(rows))
     is_held_out = select_holdout(labels.training[rows], labels.groups[rows], share, settings.seed)
     held_out = rows[is_held_out]
@@ -170,8 +193,9 @@ def _predict_scaled(model: Ensemble, scaled: np.ndarray) -> torch.Tensor:
     return probabilities
 
 
-def _split_inputs(labels: Labels, settings: Settings, method: type[Method]) -> Split:
-    training = np.flatnonzero(labels.training >= 0)
+def _split_inputs(
+    training: np.ndarray, labels: Labels, settings: Settings, method: type[Method]
+) -> Split:
     given, no_rows = labels.training[training], training[:0]
 
     def validate_on_held_out(training: np.ndarray, expected: np.ndarray) -> Validation:

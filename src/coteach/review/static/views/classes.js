@@ -33,7 +33,7 @@ async function mergeClass(name) {
 function renderFault({ kind, label, other, count, rows }) {
   const isSame = kind === "same";
   const sentence = isSame
-    ? ["The features cannot tell ", renderName(label), " from ", renderName(other), ` (${formatCount(count, "image")}).`]
+    ? ["The features cannot tell ", renderName(label), " from ", renderName(other), ` (${formatCount(count, "image")}). Are they one class?`]
     : [`${formatCount(count, "image")} labelled `, renderName(label), " look like ", renderName(other), "."];
   const images = rows.map((row) => createZoomableImage(row, "small", "One of these images"));
   /** @param {MouseEvent} event */
@@ -46,7 +46,7 @@ function renderFault({ kind, label, other, count, rows }) {
     {},
     createElement("div", {}, createElement("b", {}, ...sentence), createElement("div", { className: "samples" }, ...images)),
     createButton("Look at them", showImages),
-    createButton(isSame ? "Merge them" : `Relabel all ${formatNumber(count)}`, fixFault, { className: "primary" }),
+    createButton(isSame ? "Merge them" : `Relabel all ${formatNumber(count)}`, fixFault, { className: isSame ? "" : "primary" }),
   );
 }
 
