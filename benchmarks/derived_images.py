@@ -1,4 +1,4 @@
-"""Harder data made from the benchmark sets' images: weak features, and augmented copies."""
+"""Harder data made from the benchmark sets' images: weak features."""
 
 import functools
 import io
@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from benchmarks.common import parse_column
-from benchmarks.on_features import Arrays, load_arrays
+from benchmarks.on_features import Arrays
 from coteach.config.settings import DINOV2_SMALL, QUALITIES
 from coteach.data.sources import Source, read_bytes
 from coteach.features.extraction import extract_features
@@ -60,28 +60,3 @@ def load_weak_arrays(spec: str, variant: str) -> Arrays:
     return Arrays(
         features[train], labels[train], true_labels[train], features[test], true_labels[test]
     )
-
-
-def augment_image(image: Image.Image, random: np.random.Generator, turns: bool) -> Image.Image:
-    """As Roboflow's exports: a flip, up to 15° of rotation, a crop of up to 20% and, with `turns`,
-    a multiple of 90°."""
-    image = image.resize((224, 224), Image.Resampling.BICUBIC)
-    image = ImageOps.mirror(image) if random.random() < 0.5 else image
-    angle = random.uniform(-15, 15) + (90 * random.integers(4) if turns else 0)
-    side = round(224 * random.uniform(0.8, 1))
-    left, top = random.integers(224 - side + 1, size=2).tolist()
-    return image.rotate(angle, Image.Resampling.BILINEAR).crop((left, top, left + side, top + side))
-
-
-def augment_arrays(spec: str, rows: slice, turns: bool = False, copy_count: int = 3) -> Arrays:
-    """Each image of `rows` replaced by copies, which share its label."""
-    column, random = parse_column(spec), np.random.default_rng(0)
-    data, sources = load_arrays(column), column.read("train").train.sources[rows]
-    copies = (
-        augment_image(image, random, turns)
-        for image in open_images(sources)
-        for _ in range(copy_count)
-    )
-    groups = np.arange(len(sources)).repeat(copy_count)
-    labels, true_labels = data.labels[rows][groups], data.true_labels[rows][groups]
-    return Arrays(embed_images(copies), labels, true_labels, *data[3:5], groups)

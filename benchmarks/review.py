@@ -17,7 +17,7 @@ import pyarrow as pa
 from playwright.sync_api import Browser, Page, sync_playwright
 
 import coteach
-from benchmarks.audit_cases import DEVELOPMENT, SET_ASIDE
+from benchmarks.audit_cases import CASES
 from benchmarks.common import (
     COTEACH,
     DATA,
@@ -91,9 +91,9 @@ def simulate_review(data: Arrays) -> list[object]:
 
 
 def measure_ranking(_: Path) -> None:
-    cases = {name: (DEVELOPMENT | SET_ASIDE)[name] for name in LIGHT_NOISE + WEAK_FEATURES}
+    cases = {name: CASES[name] for name in LIGHT_NOISE + WEAK_FEATURES}
     for name in ("signs clean", "clothing clean", "cifar10h clean, 84 pixels"):
-        cases[f"{name}, 10 clusters misfiled"] = lambda n=name: misfile_clusters(DEVELOPMENT[n]())
+        cases[f"{name}, 10 clusters misfiled"] = lambda n=name: misfile_clusters(CASES[n]())
     print_table(
         ["Case", "Wrong", "Left, fixed ranking", "Left, re-ranked", "Change", "Fewest possible"],
         ([name, *simulate_review(load())] for name, load in cases.items()),
