@@ -10,10 +10,10 @@ CLASS_COUNT, WIDTH = 6, 512
 
 
 def make_data(seed, row_count=180):
-    """Features in which the classes are hard to learn from few rows, and embeddings near them."""
+    """Features, their classes, and embeddings that point roughly at those."""
     random = np.random.default_rng(seed)
     means, true = random.normal(size=(CLASS_COUNT, WIDTH)), np.arange(row_count) % CLASS_COUNT
-    features = 0.3 * means[true] + random.normal(size=(row_count, WIDTH)) + 2
+    features = 0.6 * means[true] + random.normal(size=(row_count, WIDTH)) + 2
     embeddings = means + 0.7 * random.normal(size=means.shape)
     return features.astype(np.float32), true, embeddings, random
 
@@ -22,10 +22,11 @@ def make_data(seed, row_count=180):
 def test_a_mistake_in_most_of_a_class_is_found_and_named(seed):
     features, true, embeddings, random = make_data(seed)
     labels = true.copy()
-    labels[np.flatnonzero(true == 0)[:18]] = 1
+    labels[np.flatnonzero(true == 0)[:22]] = 1
     alone = coteach.LabelAuditor().fit(features, labels)
     named = coteach.LabelAuditor().fit(features, labels, class_embeddings=embeddings)
-    assert f1_score(labels != true, named.suspect_) > 0.85
+    scores = [f1_score(labels != true, auditor.suspect_) for auditor in (named, alone)]
+    assert scores[0] > 0.85 > scores[1]
     assert [fault[:3] for fault in named.class_faults_] == [("block", 1, 0)]
 
 

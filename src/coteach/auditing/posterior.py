@@ -100,7 +100,10 @@ def estimate_posterior(
     labels, given, class_count = observed.current, observed.given, rows.class_count
     floors, is_labelled = compute_floors(labels, rows.groups, class_count), labels >= 0
     fit = partial(HeldOutLogits, sources, rows, floors=floors, config=config)
-    logits = fit(encode_one_hot(labels, class_count))
+    initial_labels = labels
+    for source in sources:
+        initial_labels = source.correct_labels(rows, initial_labels)
+    logits = fit(observed.impose_reviews(encode_one_hot(initial_labels, class_count)))
     pred_probs = logits.blend(logits.default_weights)
     held_out_predicted = pred_probs.argmax(1)
     accuracy = float((held_out_predicted == labels)[is_labelled].mean())

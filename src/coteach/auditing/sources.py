@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from coteach.auditing.arrays import MIN_PROBABILITY, softmax
+from coteach.auditing.blocks import correct_blocks
 from coteach.auditing.config import AuditConfig
 from coteach.auditing.discriminant import derive_discriminant
 from coteach.auditing.feature_models import FeatureModels, References, weigh_neighbours
@@ -103,6 +104,10 @@ class LogitSource(ABC):
     @abstractmethod
     def predict(self, rows: NewRows, fits: Sequence[Fit]) -> list[Output]:
         """Score new rows under each of `fits`, which can then share one pass over the rows."""
+
+    def correct_labels(self, rows: TrainingRows, labels: np.ndarray) -> np.ndarray:
+        """Return the labels for the first fit, given what this source knows without them."""
+        return labels
 
     def convert_scores(self, scores: np.ndarray) -> np.ndarray:
         """Return logits for estimates of probabilities, which may be zero or negative."""
@@ -244,6 +249,10 @@ class ZeroShotSource(FixedSource):
 
     name = "zero_shot"
     classifier: ZeroShot
+
+    def correct_labels(self, rows: TrainingRows, labels: np.ndarray) -> np.ndarray:
+        assert rows.models
+        return correct_blocks(self.classifier, rows.models.features, labels)
 
     def compute_logits(self, rows: TrainingRows | NewRows, fit: Fit) -> np.ndarray:
         if isinstance(rows, TrainingRows):
