@@ -175,11 +175,14 @@ def test_the_gate_sees_the_leaks_and_the_mistakes_that_decisions_hide(data, audi
     shutil.copy("splits/test/red/0-0.png", "splits/train/red/leak.png")
     limits = {"max_leak_count": 0, "max_noise_rate": 0.18}
     run = audit("splits")
-    expected = [text.partition(", over")[0] for text in run.check(**limits)]
+    _, leak_violation = run.check(**limits)
     session = decide(run, {"train/red/leak.png": "drop"})
     session.save_choices([classes.build_rename_choice(session, "blue", "green")])
-    assert [text.partition(", over")[0] for text in audit("splits").check(**limits)] == expected
-    assert len(expected) == 2
+    decided = audit("splits")
+    assert decided.record.decisions.given_noise_rates["train"] == pytest.approx(run.noise_rate)
+    noise_violation, *others = decided.check(**limits)
+    assert float(noise_violation.split()[1].rstrip("%")) >= round(100 * run.noise_rate, 1)
+    assert others == [leak_violation]
 
 
 def test_a_read_only_log_applies_and_stays_as_it_is(root, monkeypatch, caplog):

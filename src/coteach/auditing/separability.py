@@ -87,9 +87,10 @@ def discount_pairs(
 
 def estimate_unknown_rate(given: np.ndarray, pairs: Sequence[ConfusedPair]) -> float:
     """Return the share of labels that would be wrong if they were shuffled within each pair."""
-    sizes = np.bincount(given[given >= 0], minlength=1 + max((p.second for p in pairs), default=0))
+    class_count = 1 + max((pair.second for pair in pairs), default=0)
+    sizes: list[int] = np.bincount(given[given >= 0], minlength=class_count).tolist()
     counts = (
         (1 - weight) * 2 * sizes[first] * sizes[second] / max(sizes[first] + sizes[second], 1)
         for first, second, weight in pairs
     )
-    return float(sum(counts) / max(sizes.sum(), 1))
+    return float(sum(counts) / max(sum(sizes), 1))
