@@ -13,7 +13,7 @@ def make_data(seed, row_count=180):
     """Features, their classes, and embeddings that point roughly at those."""
     random = np.random.default_rng(seed)
     means, true = random.normal(size=(CLASS_COUNT, WIDTH)), np.arange(row_count) % CLASS_COUNT
-    features = 0.6 * means[true] + random.normal(size=(row_count, WIDTH)) + 2
+    features = 0.45 * means[true] + random.normal(size=(row_count, WIDTH)) + 2
     embeddings = means + 0.7 * random.normal(size=means.shape)
     return features.astype(np.float32), true, embeddings, random
 

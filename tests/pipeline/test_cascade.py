@@ -14,6 +14,7 @@ from coteach.auditing.index import FeatureIndex
 from coteach.config import settings
 from coteach.config.budget import BUDGETS, Budget
 from coteach.features.cascade.fitting import fit_gate, fit_imputation, select_examples
+from coteach.storage.plan import read_plan
 
 TRAINING_COUNT = 1000
 
@@ -99,10 +100,11 @@ def test_a_retrain_and_the_resolved_settings_keep_the_cascade(run, data, tmp_pat
     names = "backbone", "image_size", "readouts", "cascade", "cascade_share"
     resolved = {name: run.record.settings[name] for name in names}
     repeated = coteach.audit(data, tmp_path / "repeated", **resolved)
-    stored = [np.load(other.directory / "plan.npz") for other in (run, again, repeated)]
     assert again.record.audit.reviewed == len(corrections)
-    for name in stored[0]:
-        assert all(np.array_equal(stored[0][name], other[name]) for other in stored[1:])
+    expected, *others = (read_plan(r.directory, r.record).cascade for r in (run, again, repeated))
+    for cascade in others:
+        assert cascade.gate.min_margin == expected.gate.min_margin
+        assert np.array_equal(cascade.imputation.weights, expected.imputation.weights)
 
 
 def test_a_batch_is_judged_through_the_reference_runs_cascade(run, tmp_path):

@@ -37,4 +37,6 @@ def correct_blocks(classifier: ZeroShot, scaled: Matrix, labels: np.ndarray) -> 
     axes = means[ids[cores[given[is_block]]]] - origins
     offsets = ((means[ids[is_block]] - origins) * axes).sum(1)
     is_block[is_block] = offsets < MAX_POSITION * (axes**2).sum(1)
+    # Blocks in both directions may be two labels for one class, which the names split at random.
+    is_block &= ~np.isin(matched * class_count + given, cells[is_block])
     return np.where(is_block[cell_ids], predicted, labels)

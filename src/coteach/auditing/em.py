@@ -68,6 +68,7 @@ class WeightPrior(NamedTuple):
             sum_strength = (noise_rate**2 + 100 / row_count) * min(1, 0.02 + 5 * noise_rate)
         weights = logits.default_weights[:-1]
         share_strength = config.share_strength * noise_rate + 0.5 / row_count
+        share_strength *= 1 + logits.class_scarcity  # Few rows of each class cannot rank sources.
         return cls(weights.sum(), weights / weights.sum(), sum_strength, share_strength)
 
     def compute_penalty(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -141,7 +142,11 @@ def _run_m_step(
     they are strongly correlated."""
     noise, sample = start.noise, logits.sample
     max_slope = logits.config.max_margin_slope / SLOPE_SCALE if noise.instance_dependence else 0
-    weight_bounds = [(0, 30 if weight else 0) for weight in logits.default_weights[:-1]]
+    max_factor = 1 + 1 / logits.class_scarcity  # The leak grows with it.
+    weight_bounds = [
+        (0, min(weight * max_factor, 30) if source.leaks_labels or not weight else 30)
+        for source, weight in zip(logits.sources, logits.default_weights[:-1], strict=True)
+    ]
     fit = optimize.minimize(
         compute_penalised_nll,
         np.r_[start.weights, 0, noise.margin_slope / SLOPE_SCALE],

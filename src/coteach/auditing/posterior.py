@@ -114,10 +114,10 @@ def estimate_posterior(
     )
     rows_per_scene = is_labelled.sum() / rows.scene_count
     if evidence_weight := weigh_evidence(evidence_logits, labels[is_labelled], rows_per_scene):
-        by_source = zip(logits.logits, sources, strict=True)
-        fixed = [part for part, source in by_source if isinstance(source, ZeroShotSource)]
+        vectors = (s.classifier.weights.T for s in sources if isinstance(s, ZeroShotSource))
+        names = next(vectors, None)
         # Neighbouring grades are distinct by the user's definition.
-        pairs = [] if rows.is_ordered else find_confused_pairs(pred_probs, labels, fixed)
+        pairs = [] if rows.is_ordered else find_confused_pairs(pred_probs, labels, names)
         plain = fit_plain_model(logits, given)
         last, states, means, overlaps = _refit_hypotheses(logits, fit, observed)
         posteriors, pred_probs = Posteriors(plain.posterior, *means), states[1].pred_probs

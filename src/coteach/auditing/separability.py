@@ -5,13 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coteach.auditing.arrays import encode_one_hot, normalise_rows, softmax, sum_by_label
+from coteach.auditing.arrays import (
+    encode_one_hot,
+    normalise_norms,
+    normalise_rows,
+    softmax,
+    sum_by_label,
+)
 
 MIN_ROW_COUNT = 10  # A smaller class is not tested against another.
 Z_SCORE_RANGE = 2.75, 3.75  # over which the evidence weight rises from 0 to 1
 # On few rows, noise keeps distinct classes under that range. A pair then needs only this
 # correlation between its scores and its labels.
 MIN_CORRELATION = 0.22
+SYNONYM_RANGE = 0.5, 0.7  # of two names' cosine: "cat" and "dog" have 0.3, "cat" and "kitten" 0.7
 
 
 class ConfusedPair(NamedTuple):
@@ -45,10 +52,11 @@ def weigh_evidence(
 
 
 def find_confused_pairs(
-    pred_probs: np.ndarray, labels: np.ndarray, fixed_logits: Sequence[np.ndarray]
+    pred_probs: np.ndarray, labels: np.ndarray, name_vectors: np.ndarray | None
 ) -> list[ConfusedPair]:
-    """Return the pairs of classes that are recognised together, but not clearly told apart
-    by `pred_probs` or by any of `fixed_logits`, which did not learn from the labels."""
+    """Return the pairs of classes that are recognised together, but not clearly told apart by
+    `pred_probs`. Classes whose names are trusted and are no synonyms are distinct: `name_vectors`
+    is (classes, width), centred, with zeros for a name that is not trusted."""
     class_count = pred_probs.shape[1]
     confusions = sum_by_label(
         encode_one_hot(pred_probs.argmax(1), class_count), labels, class_count
@@ -63,10 +71,13 @@ def find_confused_pairs(
     for first, second in np.argwhere(links).tolist() if class_count > 2 else ():
         rows = np.flatnonzero((labels == first) | (labels == second))
         cells, is_second = np.ix_(rows, [first, second]), (labels[rows] == second) * 1
-        scores = normalise_rows(pred_probs[cells]), *(softmax(part[cells]) for part in fixed_logits)
-        z_score = max(compute_z_score(part, is_second) for part in scores)
+        z_score = compute_z_score(normalise_rows(pred_probs[cells]), is_second)
         offset = max(sum(Z_SCORE_RANGE) / 2 - MIN_CORRELATION * len(rows) ** 0.5, 0)
-        if (weight := float(np.interp(z_score + offset, Z_SCORE_RANGE, [0, 1]))) < 1:
+        weight = float(np.interp(z_score + offset, Z_SCORE_RANGE, [0, 1]))
+        if name_vectors is not None and name_vectors[[first, second]].any(1).all():
+            cosine = np.dot(*normalise_norms(name_vectors[[first, second]]))
+            weight = max(weight, float(np.interp(cosine, SYNONYM_RANGE, [1, 0])))
+        if weight < 1:
             pairs.append(ConfusedPair(first, second, weight))
     return pairs
 

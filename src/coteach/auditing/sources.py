@@ -88,11 +88,14 @@ class LogitSource(ABC):
 
     Attributes:
         name: The key under which later sources find its output.
+        leaks_labels: Whether a row's label reaches its own logits. EM would prefer it, and
+            then find no noise, so its weight is bounded.
         prior_share: Its weight before EM, relative to the other sources'. Zero stays zero.
         is_evidence: Whether its agreement with the labels proves that the inputs predict them.
     """
 
     name: ClassVar[str]
+    leaks_labels: ClassVar[bool] = False
     config: AuditConfig
     prior_share: float
     is_evidence: bool = True
@@ -144,7 +147,7 @@ class RidgeSource(LogitSource):
 class DiscriminantSource(LogitSource):
     """Linear discriminant analysis."""
 
-    name = "discriminant"
+    name, leaks_labels = "discriminant", True
 
     def fit_predict(self, rows: TrainingRows, targets: Targets, fit: Fit) -> Output:
         assert rows.models
