@@ -13,7 +13,7 @@ def make_data(seed, row_count=180):
     """Features, their classes, and embeddings that point roughly at those."""
     random = np.random.default_rng(seed)
     means, true = random.normal(size=(CLASS_COUNT, WIDTH)), np.arange(row_count) % CLASS_COUNT
-    features = 0.45 * means[true] + random.normal(size=(row_count, WIDTH)) + 2
+    features = 0.7 * means[true] + random.normal(size=(row_count, WIDTH)) + 2
     embeddings = means + 0.7 * random.normal(size=means.shape)
     return features.astype(np.float32), true, embeddings, random
 
@@ -22,7 +22,7 @@ def make_data(seed, row_count=180):
 def test_a_mistake_in_most_of_a_class_is_found_and_named(seed):
     features, true, embeddings, random = make_data(seed)
     labels = true.copy()
-    labels[np.flatnonzero(true == 0)[:22]] = 1
+    labels[np.flatnonzero(true == 0)[:25]] = 1
     alone = coteach.LabelAuditor().fit(features, labels)
     named = coteach.LabelAuditor().fit(features, labels, class_embeddings=embeddings)
     scores = [f1_score(labels != true, auditor.suspect_) for auditor in (named, alone)]

@@ -142,9 +142,9 @@ def _run_m_step(
     they are strongly correlated."""
     noise, sample = start.noise, logits.sample
     max_slope = logits.config.max_margin_slope / SLOPE_SCALE if noise.instance_dependence else 0
-    max_factor = 1 + 1 / logits.class_scarcity  # The leak grows with it.
+    is_scarce = logits.class_scarcity > 1  # Only then is the leak large.
     weight_bounds = [
-        (0, min(weight * max_factor, 30) if source.leaks_labels or not weight else 30)
+        (0, weight if (is_scarce and source.leaks_labels) or not weight else 30)
         for source, weight in zip(logits.sources, logits.default_weights[:-1], strict=True)
     ]
     fit = optimize.minimize(
