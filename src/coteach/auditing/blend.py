@@ -65,8 +65,9 @@ class HeldOutLogits:
         # (weights, classes, sample rows)
         self.sampled = np.array(np.broadcast_arrays(*scaled, log_prior[:, None]), "f", order="C")
         sharpness = config.sharpness * (1 - 1 / class_count)
-        self.class_scarcity = (config.sharpness_class_rows * class_count / rows.scene_count) ** 2
-        sharpness *= (1 + config.sharpness_rows / rows.scene_count + self.class_scarcity) ** 0.5
+        class_term = (config.sharpness_class_rows * class_count / rows.scene_count) ** 2
+        sharpness *= (1 + config.sharpness_rows / rows.scene_count + class_term) ** 0.5
+        self.class_scarcity = (config.sharpness_class_rows * class_count / len(labelled)) ** 2
         shares = np.array([source.prior_share for source in sources])
         self.default_weights = np.append(sharpness * shares / shares.sum(), 0.5)
 
