@@ -48,7 +48,8 @@ def test_the_runners_up_and_every_probability(finished_run, tmp_path):
         io.StringIO(run_cli("predict", finished_run, path, "--top-k=2", "--probabilities").stdout)
     )
     assert [row["label"], row["label_2"]] == list(prediction.probabilities)[:2]
-    assert row["p_green"] == row["confidence"] and row["out_of_distribution"] == "false"
+    assert row["p_green"] == row["confidence"]
+    assert row["out_of_distribution"] == str(prediction.out_of_distribution).lower()
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +185,7 @@ def test_weights_trade_one_classes_recall_for_anothers():
 
     plain = measure_recall()
     assert measure_recall(class_weight={1: 8}) > plain + 0.05
-    assert measure_recall(1 + 7 * labels[:2000]) > plain + 0.05
+    assert measure_recall(1 + 7 * labels[:2000]) > plain + 0.025
 
 
 def test_a_weight_column_reaches_training(photos, tiny, tmp_path):

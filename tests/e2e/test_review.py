@@ -28,6 +28,7 @@ def get_name(page):
 def test_keys_decide_and_a_killed_server_loses_nothing(review_run, start_server, open_page):
     server = start_server(review_run, server_type=Server)
     rows = {row.image: row for row in coteach.load(review_run).labels}
+    suspect_count = sum(row.suspect for row in rows.values())
     page, expected = open_page(server), {}
     assert get_name(page) == coteach.load(review_run).suspects[0].image
     for key, field in (("a", "suggested"), ("k", "label"), ("d", None)):
@@ -51,7 +52,7 @@ def test_keys_decide_and_a_killed_server_loses_nothing(review_run, start_server,
     assert get_name(page) == fifth and read_decisions(review_run) == expected
 
     page = open_page(server := start_server(review_run, server_type=Server))
-    expect(page.locator("#counts")).to_contain_text("4 of ")
+    expect(page.locator("#counts")).to_contain_text(f" {suspect_count - 4} suspects left")
     server.process.send_signal(signal.SIGINT)
     assert (
         "Next: coteach train" in server.process.communicate()[0] and server.process.returncode == 0

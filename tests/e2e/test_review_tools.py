@@ -261,6 +261,8 @@ def test_every_view_fits_and_passes_axe(review_run, server, open_page, scheme):
     page = open_page(server)
     page.emulate_media(color_scheme=scheme)
     viewports = [(390, 664), *VIEWPORTS[::-1]] if scheme == "light" else []
+    if "twin" in page.locator("#name").inner_text():  # Its conflict must stay open.
+        press_keys(page, "s")
     press_keys(page, "a")
     check_page(viewports)
     for key in ("c", "z"):

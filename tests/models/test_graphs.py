@@ -126,9 +126,11 @@ def test_a_run_after_a_background_conversion_converts_nothing_and_prints_only_pr
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stderr
     assert "onnxscript" not in stderr and "timm" not in stderr
-    assert [line for line in stderr.splitlines() if not line.startswith("import time:")] == [
+    lines = [line for line in stderr.splitlines() if not line.startswith("import time:")]
+    assert [line.partition(":")[0] for line in lines] == [
         "Reading 120 images in 3 classes.",
         "Looking for wrong labels.",
+        "A first estimate",
         "Training with the method auto.",
     ]
 

@@ -1,16 +1,20 @@
 """Runs and servers for the tests of the review page."""
 
 import contextlib
+import functools
 import json
 import shutil
 import subprocess
 import sys
 import urllib.request
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import coteach
+from coteach.auditing.auditor import LabelAuditor
+from coteach.auditing.config import AuditConfig
 from coteach.data.safe_csv import unescape_formula
 from coteach.review.server import ReviewServer
 from coteach.review.session import Session
@@ -103,7 +107,10 @@ def create_trained_run(root, tiny):
     save_image(root / "photos/train/plain/twin.png", 0, 1)
     save_image(root / "photos/test/plain/leak.png", 2, 1)
     make_image(2, 777, (2400, 1500)).save(root / "photos/train/plain/2-large.jpg")
-    coteach.train(root / "photos", root / "run", **tiny, epochs=2, stage2_epochs=1)
+    # An untrained backbone's features have heavy tails, and an outlier gets no suggestion.
+    auditor_type = functools.partial(LabelAuditor, AuditConfig(outlier_threshold=5))
+    with mock.patch("coteach.pipeline.audit.LabelAuditor", auditor_type):
+        coteach.train(root / "photos", root / "run", **tiny, epochs=2, stage2_epochs=1)
 
 
 def create_class_audit(root, tiny):

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ def fit_networks(
     """
     method, auditor = method or get_method(settings.method), labels.auditor
     training, held_out, validation, validated_on = _split_inputs(
-        _list_labelled_rows(mode, labels), labels, settings, method
+        _list_labelled_rows(mode, labels, method), labels, settings, method
     )
     weights = labels.sample_weights
     check_weighting(settings, labels.class_weights, None if weights is None else weights[training])
@@ -94,7 +94,7 @@ def fit_networks(
     def build_learner(seed: int) -> NetworkLearner:
         torch.manual_seed(seed)
         learner = mode.create_learner(spec)
-        if isinstance(mode, FrozenMode):
+        if _is_canonical(mode, method):
             _assign_initial_weights(learner.network.classifier, labels.training[training])
         return learner
 
@@ -133,10 +133,15 @@ def fit_networks(
     return FitResult(model, spec, plan, score, validated_on, loop.position.history, unreadable)
 
 
-def _list_labelled_rows(mode: TrainingMode, labels: Labels) -> np.ndarray:
-    """Frozen features are listed by content, so that file names do not affect the model."""
+def _is_canonical(mode: TrainingMode, method: type[Method]) -> TypeGuard[FrozenMode]:
+    """Whether names of files and classes must not affect the model. Other methods keep the data's
+    order, by which their checkpoints store each row's state and their held-out rows."""
+    return isinstance(mode, FrozenMode) and method.stage1_targets == "posterior"
+
+
+def _list_labelled_rows(mode: TrainingMode, labels: Labels, method: type[Method]) -> np.ndarray:
     count = len(labels.training)
-    rows = sort_by_content(mode.features) if isinstance(mode, FrozenMode) else np.arange(count)
+    rows = sort_by_content(mode.features) if _is_canonical(mode, method) else np.arange(count)
     rows = rows[rows < count]
     return rows[labels.training[rows] >= 0]
 
@@ -158,7 +163,7 @@ def _calibrate_model(
     itself.
     """
     assert labels.auditor is not None
-    rows = _list_labelled_rows(mode, labels)
+    rows = _list_labelled_rows(mode, labels, method)
     share = min(CALIBRATION_SHARE, MAX_AUDIT_VALIDATION_ROWS / len(rows))
     is_held_out = select_holdout(labels.training[rows], labels.groups[rows], share, settings.seed)
     held_out = rows[is_held_out]
