@@ -1,11 +1,12 @@
 """The review page saves only what a person saw and meant: in a real browser, on a real server."""
 
+import functools
 import shutil
 import signal
 import subprocess
 
 from playwright.sync_api import expect
-from support import write_class_directories
+from support import wait_until, write_class_directories
 from support.browser import (
     VIEWPORTS,
     assert_accessible,
@@ -102,6 +103,18 @@ def test_a_second_press_or_click_saves_no_unseen_screen(review_run, server, open
     assert len(read_decisions(review_run)) == 50
 
 
+def are_tiles_in_view(page, width):
+    boxes = page.locator(".tile img, .tile .line").evaluate_all(
+        "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
+    )
+    top, bottom = (page.locator(part).bounding_box()["y"] for part in ("main", "footer"))
+    return (
+        len(boxes) == 3 * len(list_tiles(page)) > 0
+        and all(top <= b["top"] < b["bottom"] - 14 <= bottom - 14 for b in boxes)
+        and all(0 <= b["left"] < b["right"] <= width for b in boxes)
+    )
+
+
 def test_only_loaded_tiles_wholly_in_view_are_saved(review_run, server, open_page):
     page = open_page(server, "queue=all&mode=grid")
     expect(page.locator(".tile")).to_have_count(24)
@@ -111,13 +124,7 @@ def test_only_loaded_tiles_wholly_in_view_are_saved(review_run, server, open_pag
         # Observers run in their order of creation, so the page's has run before this one.
         page.evaluate("new Promise(r => new ResizeObserver(() => r()).observe(document.body))")
         wait_until_seen(page, "seen")
-        boxes = page.locator(".tile img, .tile .line").evaluate_all(
-            "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
-        )
-        top, bottom = (page.locator(part).bounding_box()["y"] for part in ("main", "footer"))
-        assert len(boxes) == 3 * len(list_tiles(page)) > 0
-        assert all(top <= b["top"] < b["bottom"] - 14 <= bottom - 14 for b in boxes)
-        assert all(0 <= b["left"] < b["right"] <= width for b in boxes)
+        wait_until(functools.partial(are_tiles_in_view, page, width))  # A resize redraws them.
         expected |= set(list_tiles(page))
         save_grid(page)
         wait_until_idle(page)
