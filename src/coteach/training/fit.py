@@ -152,7 +152,7 @@ def _assign_initial_weights(classifier: torch.nn.Linear, labels: np.ndarray) -> 
     so that class names do not affect the model."""
     first_rows = np.unique(np.r_[labels, : classifier.out_features], return_index=True)[1]
     for parameter in classifier.parameters():
-        parameter.copy_(parameter[first_rows.argsort().argsort()])
+        parameter.copy_(parameter[torch.from_numpy(first_rows).argsort().argsort()])
 
 
 def _calibrate_model(
