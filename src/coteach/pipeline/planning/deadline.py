@@ -17,7 +17,7 @@ from coteach.pipeline.planning.sample import list_digests
 
 IMAGES_PER_THREAD, GPU_IMAGE_COUNT = 5, 512  # on which a backbone is timed
 # The steps that run no backbone, as multiples of the time of `_measure_unit`.
-FIXED_UNITS, UNITS_PER_IMAGE, CASCADE_UNITS = 40, 0.01, 40
+FIXED_UNITS, UNITS_PER_IMAGE, CASCADE_UNITS = 35, 0.02, 40
 
 
 class Deadline:
