@@ -9,15 +9,15 @@ demo: | $(UV)
 	$(SYNC) --no-dev
 	$(BIN)/coteach demo
 
-test: browser
+test: browser node_modules
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-lint: development
+lint: development node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
-	npm ci --silent --no-audit --no-fund && npm run --silent lint
+	npm run --silent lint
 
 benchmarks: | $(UV)
 	$(SYNC) --group benchmarks
@@ -26,6 +26,10 @@ benchmarks: | $(UV)
 # Without bytecode, every process that a test starts would compile torch.
 development: | $(UV)
 	$(SYNC) --compile-bytecode
+
+# For the page's linters, and for ONNX Runtime Web. Without npm, the test in that runtime is skipped.
+node_modules: package-lock.json
+	! command -v npm >/dev/null || { npm ci --silent --no-audit --no-fund && touch $@; }
 
 # The review page is tested in Chromium: the system's, else Debian's for root, else Playwright's.
 browser: development

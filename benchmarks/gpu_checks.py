@@ -203,11 +203,15 @@ def check_whole_runs(workload: Workload) -> Iterator[Comparison]:
         "frozen": tiny | {"precision": "float32"},
         "cascade": tiny | {"precision": "float32", "cascade": tiny["backbone"]},
         "adapted": tiny | {"adapt": True, "cascade": tiny["backbone"], "readouts": "output,6:max"},
-        "auto": tiny | {"finetune": True, "epochs": 2},
+        "auto": tiny | {"finetune": True, "epochs": 2, "audit_backbone": tiny["backbone"]},
+        "student": None,
     }.items():
-        run = coteach.train(
-            table, workload.directory / name, device=workload.device.type, **settings
-        )
+        options = {"out": workload.directory / name, "device": workload.device.type}
+        if settings:
+            run = coteach.train(table, **options, **settings)
+        else:
+            teacher = coteach.load(workload.directory / "frozen")
+            run = teacher.distill(pretrained=False, epochs=4, batch_size=16, **options)
         actual, expected = (
             [p.confidence for p in run.predict(table, device=kind)]
             for kind in (workload.device.type, "cpu")

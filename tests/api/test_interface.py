@@ -69,6 +69,7 @@ def test_the_typed_keywords_are_the_settings():
         "image_directory",
         "decisions",
         "backbone",
+        "audit_backbone",
         "cascade",
         "class_description",
         "milestones",

@@ -24,7 +24,8 @@ import coteach
 from coteach.data.images import Preprocessing
 from coteach.data.sources import Source
 from coteach.loaders import image_feed, loader
-from coteach.loaders.decoding import decode_chunk
+from coteach.loaders.decoding import MAX_DEFERRED_SCALE, decode_chunk
+from coteach.loaders.loader import ImageLoader
 from coteach.loaders.transforms import PackedImages, crop_centres, crop_randomly
 from coteach.training import loop
 from coteach.training.steps import DeviceRandom, StepRunner
@@ -47,7 +48,12 @@ def test_a_batch_is_resized_and_augmented_as_pillow_and_numpy_do_it(
     for path, size in zip(paths, sizes, strict=True):
         # Mid-range values never clip, so the order of Pillow's two passes does not matter.
         Image.fromarray(random.integers(64, 192, (*size, 3), np.uint8)).save(path)
-    chunk = decode_chunk([Source(str(path)) for path in paths], preprocessing, defer_resize, None)
+    chunk = decode_chunk(
+        [Source(str(path)) for path in paths],
+        preprocessing,
+        MAX_DEFERRED_SCALE * defer_resize,
+        None,
+    )
     images = PackedImages.pack([torch.from_numpy(chunk.pixels)], chunk.shapes, CPU)
     draws, tolerance = random.random((len(paths), 3)), 2 if defer_resize else 0
     augmented, centres = crop_randomly(images, 32, pad, True, draws), crop_centres(images, 32)
@@ -164,3 +170,14 @@ def test_stage_1s_networks_train_and_resume_in_lockstep_as_in_turn(
     assert first.drop(columns="seconds").equals(second.drop(columns="seconds"))
     seconds = second.groupby("phase")["seconds"].agg(list)
     assert seconds["stage1-1"] == seconds["stage1-2"]
+
+
+def test_small_images_stay_resident_at_their_own_size(photos, monkeypatch):
+    paths, shape = sorted(photos.glob("*/*"))[:20], Preprocessing(96)
+    monkeypatch.setattr(image_feed, "MAX_RESIDENT_HOST_BYTES", 20 * 3 * 32**2)
+    with ImageLoader(shape, torch.device("cpu"), 20) as loader:
+        rows = np.arange(20)
+        feed = image_feed.ImageFeed([Source(str(p)) for p in paths], [rows], loader, False, 0, 20)
+    (batch,) = feed.iterate_batches([rows])  # The loader is closed, so nothing is decoded.
+    expected = np.stack([shape(path.read_bytes()) for path in paths])
+    assert np.abs(batch.views[0].numpy().astype(int) - expected).max() <= 2

@@ -5,11 +5,12 @@ import html
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
 from coteach.api.predict import Prediction, predict_images
+from coteach.config.keywords import SettingKeywords
 from coteach.config.settings import Settings
 from coteach.data.listing import ReadOptions
 from coteach.data.sources.paths import parse_path
@@ -222,35 +223,71 @@ class Run:
         predictors = self._predictor, other._predictor if other else None
         return evaluate_run(predictors, data, options, split, device, self._open_corrections().log)
 
-    def export(self, out: str | Path | None = None, *, out_of_distribution: bool = False) -> Path:
-        """Write one ONNX file that needs only ONNX Runtime, checked against `predict`.
+    def export(
+        self,
+        out: str | Path | None = None,
+        *,
+        format: Literal["onnx", "torch", "timm"] = "onnx",
+        precision: Literal["auto", "float32", "int8"] = "auto",
+        out_of_distribution: bool = False,
+    ) -> Path:
+        """Write the model in a form that needs no coteach, checked against `predict`.
+
+        Its model card goes beside a file, as NAME.onnx.md or NAME.pt2.md, or into the directory.
 
         Args:
-            out: The new file; by default NAME.onnx, after the run directory.
-            out_of_distribution: Add a second output of that name.
+            out: The new file or directory; by default named after the run directory.
+            format: "onnx"; "torch", for a `torch.export` program; or, for a student, "timm".
+            precision: For ONNX. "auto" is that of `predict`, "float32" has standard operators
+                only, and "int8" quantises a student.
+            out_of_distribution: For ONNX, add a second output of that name.
 
         Returns:
-            The path of the file.
+            The path of the file or the directory.
 
         Raises:
-            CoteachError: If the run has no graph, or no outlier score where one is requested.
+            CoteachError: If the run's model has no such form, or no outlier score where one is
+                requested.
         """
-        from coteach.exporters.onnx_file import export_model
+        from coteach.api.export import SUFFIXES, ExportOptions, export_run
 
-        predictor, path = (
-            self._predictor,
-            expand_path(out or f"{self.directory.resolve().name}.onnx"),
-        )
-        threshold = self.record.outlier_threshold if out_of_distribution else None
-        if out_of_distribution and threshold is None:
-            raise CoteachError(
-                f"{self.directory} has no outlier score, which needs frozen features and the audit"
-            )
-        source = predictor.verify_graph()
-        export_model(
-            source, path, predictor.get_engine("cpu", 1), self.preprocessing.size, threshold
-        )
+        options = ExportOptions(format, precision, out_of_distribution)
+        path = expand_path(out or f"{self.directory.resolve().name}{SUFFIXES[format]}")
+        export_run(self._predictor, path, options)
         return path
+
+    def distill(
+        self,
+        out: str | Path | None = None,
+        *,
+        unlabelled: Data | None = None,
+        overwrite: bool = False,
+        **overrides: Unpack[SettingKeywords],
+    ) -> "Run":
+        """Train one small network on this run's images and posterior. An interrupted call resumes.
+
+        Args:
+            out: The student's run directory; by default NAME-student, beside this one.
+            unlabelled: More images, which this run's model labels for the student.
+            overwrite: Replace a finished run in `out`.
+            **overrides: The student's settings, such as `backbone`, `image_size`, `epochs` and
+                `time_limit`.
+
+        Returns:
+            The student's run.
+
+        Raises:
+            CoteachError: If this run has no model or its data is gone, if a setting is invalid or
+                is not the student's, or if `out` is in use.
+        """
+        from coteach.pipeline.distill import build_student_job
+        from coteach.pipeline.job import run_job
+
+        self._get_current_directory()
+        job = build_student_job(
+            self._predictor, out, unlabelled, overwrite, self._log_path, overrides
+        )
+        return run_job(job, complete_run)
 
     def export_tasks(self, out: str | Path, *, image_url: str | None = None) -> int:
         """Write the suspects as Label Studio tasks, and their configuration beside them.

@@ -6,6 +6,7 @@ import numpy as np
 
 from coteach.auditing.discriminant import Mahalanobis
 from coteach.auditing.neighbours import Neighbours
+from coteach.auditing.scaling import Scaling
 
 MIN_UNFAMILIAR_SCORE = 1.75
 
@@ -50,6 +51,17 @@ class OutlierModel:
         wrong label makes no outlier. For unlabelled rows, pass the predicted class."""
         classes = np.stack([nearest, np.where(labels >= 0, labels, nearest)])
         return np.asarray(((distances - self.medians[classes]) / self.spreads[classes]).min(0), "f")
+
+
+@dataclass(frozen=True)
+class NoveltyModel:
+    """The outlier model of a fine-tuned trunk's features. Field names are the stored keys."""
+
+    scaling: Scaling
+    outliers: OutlierModel
+
+    def compute_scores(self, features: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        return self.outliers.compute_novelty(self.scaling.transform(features), predicted)
 
 
 def find_unfamiliar_rows(scores: np.ndarray, neighbours: Neighbours) -> np.ndarray:

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -24,6 +24,7 @@ from coteach.cli.output import (
     format_inspection,
     format_predictions,
 )
+from coteach.config.student import STUDENT_SETTINGS
 from coteach.errors import CoteachError
 from coteach.progress import logger
 
@@ -340,16 +341,48 @@ def predict(
 
 
 @app.command()
+@add_setting_options(*STUDENT_SETTINGS)
+def distill(
+    run: RunDirectory,
+    out: Annotated[
+        Path | None, Option(description="The student's run. Default: RUN-student.")
+    ] = None,
+    unlabelled: Annotated[
+        str | None, Option(metavar="DATA", description="More images, for the run's model to label.")
+    ] = None,
+    overwrite: Overwrite = False,
+    decisions: Decisions = None,
+    **settings: Any,
+) -> None:
+    """Train one small, fast network from a run. The default backbone is MobileNetV4."""
+    student = coteach.load(run, decisions).distill(
+        out, unlabelled=unlabelled, overwrite=overwrite, **drop_unset(settings)
+    )
+    print_result(student.summary())
+
+
+@app.command()
 def export(
     run: RunDirectory,
-    out: Annotated[Path | None, Option(description="Default: NAME.onnx.")] = None,
+    out: Annotated[
+        Path | None, Option(description="Default: NAME.onnx, NAME.pt2 or NAME-timm.")
+    ] = None,
+    format: Annotated[
+        Literal["onnx", "torch", "timm"], Option(description="timm is for a student.")
+    ] = "onnx",
+    precision: Annotated[
+        Literal["auto", "float32", "int8"],
+        Option(description="float32 has standard operators only; int8 is for a student."),
+    ] = "auto",
     out_of_distribution: Annotated[
         bool, Option("--out-of-distribution", description="Add a second output of that name.")
     ] = False,
 ) -> None:
-    """Write the model as one ONNX file."""
-    path = coteach.load(run).export(out, out_of_distribution=out_of_distribution)
-    print_result(f"Wrote {path}, checked against predict.")
+    """Write the model, with its card, for another runtime."""
+    path = coteach.load(run).export(
+        out, format=format, precision=precision, out_of_distribution=out_of_distribution
+    )
+    print_result(f"Wrote {path} and its model card, checked against predict.")
 
 
 @app.command()

@@ -28,6 +28,8 @@ class SettingKeywords(TypedDict, total=False):
     quality: Literal["fast", "default", "best"]
     time_limit: float | None
     backbone: str | Path | None
+    audit_backbone: str | Path | None
+    audit_image_size: int | None
     readouts: str
     adapt: bool | None
     cascade: str | Path

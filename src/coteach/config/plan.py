@@ -64,6 +64,7 @@ class DefaultHyperparameters(NamedTuple):
     weight_decay: float
     adamw_rate: float
     sgd_rate: float = 5e-2
+    backbone_rate: float = 0.05  # if it is pretrained
 
 
 def get_or_default[Value](value: Value | None, default: Value) -> Value:
@@ -107,7 +108,9 @@ def make_plan(
         batch_size=batch_size,
         steps_per_epoch=steps,
         weight_decay=get_or_default(s.weight_decay, defaults.weight_decay if is_adamw else 5e-4),
-        backbone_rate=get_or_default(s.backbone_rate, 0.05 if s.pretrained else 1.0),
+        backbone_rate=get_or_default(
+            s.backbone_rate, defaults.backbone_rate if s.pretrained else 1.0
+        ),
         stage1=stage1.scale(s.schedule_scale),
         stage2=stage2.scale(s.schedule_scale),
     )

@@ -18,10 +18,12 @@ from coteach.urls import check_no_credentials, is_url
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
 DINOV2_BASE = "vit_base_patch14_dinov2.lvd142m"
 SIGLIP2_BASE = "vit_base_patch16_siglip_224.v2_webli"
+MOBILENETV4_SMALL = "mobilenetv4_conv_small.e2400_r224_in1k"
 BACKBONE_TITLES = {
     DINOV2_SMALL: "DINOv2 ViT-S",
     DINOV2_BASE: "DINOv2 ViT-B",
     SIGLIP2_BASE: "SigLIP 2",
+    MOBILENETV4_SMALL: "MobileNetV4 small",
 }
 QUALITIES = {
     "fast": (DINOV2_SMALL, 140),
@@ -29,6 +31,7 @@ QUALITIES = {
     "best": (DINOV2_BASE, 224),
 }
 NO_CASCADE = "none"
+DISTILL = "distill"  # the method
 
 Mode = Literal["frozen", "finetune"]
 
@@ -144,6 +147,12 @@ class Settings:
     )
     backbone: str | None = define_setting(
         Stage.FEATURES, None, "A timm model, a local weights file, paper-vgg19 or paper-resnet18."
+    )
+    audit_backbone: str | None = define_setting(
+        Stage.PREPARE, None, "When fine-tuning, the audit's backbone; by default the quality's."
+    )
+    audit_image_size: int | None = define_setting(
+        Stage.PREPARE, None, "When fine-tuning, the side of the audit's input.", ge=8, le=2048
     )
     readouts: str = define_setting(
         Stage.FEATURES,
@@ -296,7 +305,7 @@ class Settings:
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, validate_setting(field, getattr(self, field.name)))
-        for name in ("image_directory", "decisions", "backbone", "cascade"):
+        for name in ("image_directory", "decisions", "backbone", "audit_backbone", "cascade"):
             if path := getattr(self, name):
                 check_no_credentials(path)
                 object.__setattr__(self, name, os.path.expanduser(path))
@@ -318,9 +327,17 @@ class Settings:
                 raise UsageError(
                     f"{format_parameter(name)} cannot be combined with {format_parameter(other)}"
                 )
-        if self.time_limit and (self.finetune or self.method != "auto"):
+        if self.time_limit and self.method != (DISTILL if self.finetune else "auto"):
             raise UsageError(
-                f"{format_parameter('time_limit')} is for the method auto on frozen features"
+                f"{format_parameter('time_limit')} is for the method auto on frozen features, "
+                "and for distill"
+            )
+        if not self.finetune and (
+            self.method == DISTILL or self.audit_backbone or self.audit_image_size
+        ):
+            raise UsageError(
+                f"the method distill, {format_parameter('audit_backbone')} and "
+                f"{format_parameter('audit_image_size')} need {format_parameter('finetune', True)}"
             )
         if self.precision == "int8" and self.mode == "finetune":
             raise UsageError(f"{format_parameter('precision', 'int8')} is for frozen features only")
@@ -357,6 +374,26 @@ class Settings:
         if self.backbone in (None, backbone):
             return backbone, self.image_size or size
         return str(self.backbone), self.image_size
+
+    def get_feature_settings(self) -> Self:
+        """The settings of the frozen features. When fine-tuning those serve the audit alone, so
+        they do not depend on the network that is trained."""
+        if not self.finetune:
+            return self
+        return replace(
+            self,
+            finetune=False,
+            method="auto",
+            backbone=self.audit_backbone,
+            image_size=self.audit_image_size,
+            audit_backbone=None,
+            audit_image_size=None,
+            short_edge=None,
+            channels=None,
+            pretrained=True,
+            precision="auto",
+            time_limit=None,
+        )
 
     def get_values(self, *stages: Stage) -> dict[str, Any]:
         """The values of the settings that belong to `stages`, by name."""

@@ -7,20 +7,11 @@ import numpy as np
 import onnx
 from onnx import external_data_helper
 
-from coteach.data.probes import load_probe_images
-from coteach.errors import CoteachError, format_parameter
 from coteach.files import write_atomically, write_file
-from coteach.inference.engines import (
-    JOINED_OUTPUT,
-    OUTLIER_PREFIX,
-    OUTLIER_SCORE,
-    Engine,
-    OnnxEngine,
-)
+from coteach.inference.engines import JOINED_OUTPUT, OUTLIER_PREFIX, OUTLIER_SCORE, OnnxEngine
 from coteach.storage import schema
 
 MIN_EXTERNAL_TENSOR_BYTES = 1024  # Shape inference needs the small constants inside the graph.
-TOLERANCE = 1e-3
 
 
 def write_model(model: onnx.ModelProto, path: Path, use_external_data: bool) -> None:
@@ -37,49 +28,35 @@ def write_model(model: onnx.ModelProto, path: Path, use_external_data: bool) -> 
     write_file(path, model.SerializeToString())
 
 
-def matches_reference(path: Path, reference: Engine, image_size: int) -> bool:
-    """Return whether the file's batched output matches `reference`'s single-image outputs."""
-    pixels = load_probe_images(image_size)
-    expected = np.concatenate([reference(image[None]) for image in pixels])
-    actual = OnnxEngine(path, len(pixels)).session.run(["probabilities"], {"pixels": pixels})[0]
-    return np.allclose(actual, expected[:, : actual.shape[1]], atol=TOLERANCE)
+def compute_probabilities(graph: Path | bytes, pixels: np.ndarray) -> np.ndarray:
+    """All of `pixels` go through as one batch."""
+    session = OnnxEngine(graph, 1).session
+    return np.asarray(session.run(["probabilities"], {"pixels": pixels})[0])
 
 
-def export_model(
-    source: Path,
-    out: Path,
-    reference: Engine,
-    image_size: int,
-    outlier_threshold: float | None = None,
-) -> None:
-    """Copy a run's model to `out`, which is replaced only by a copy that passes the check. With
-    `outlier_threshold` it gains the output `out_of_distribution`."""
-    if out.is_dir() or out.suffix != ".onnx":
-        raise CoteachError(
-            f"{format_parameter('out')} must name a file that ends in .onnx, not {out}"
-        )
-    with write_atomically(out) as temporary_path:
-        if (source_data := schema.get_external_data_path(source)).exists():
-            model, data_path = (
-                onnx.load(source, load_external_data=False),
-                schema.get_external_data_path(out),
-            )
-            for entry in (e for tensor in model.graph.initializer for e in tensor.external_data):
-                if entry.key == "location":
-                    entry.value = data_path.name
-            temporary_path.write_bytes(model.SerializeToString())
-            with write_atomically(data_path) as temporary_data_path:
-                shutil.copyfile(source_data, temporary_data_path)
-        else:
-            _configure_outlier_output((model := onnx.load(source)).graph, outlier_threshold)
-            temporary_path.write_bytes(model.SerializeToString())
-        if not matches_reference(temporary_path, reference, image_size):
-            raise CoteachError(
-                f"the exported model does not agree with predict; {out} is unchanged"
-            )
+def copy_external_data(model: onnx.ModelProto, source: Path, out: Path) -> None:
+    """Gives `model`, which was read from `source`, a copy of any weights file beside `out`."""
+    data_path = schema.get_external_data_path(out)
+    entries = [e for tensor in model.graph.initializer for e in tensor.external_data]
+    for entry in entries:
+        if entry.key == "location":
+            entry.value = data_path.name
+    if entries:
+        with write_atomically(data_path) as temporary_path:
+            shutil.copyfile(schema.get_external_data_path(source), temporary_path)
 
 
-def _configure_outlier_output(graph: onnx.GraphProto, threshold: float | None) -> None:
+def measure_exported_bytes(path: Path) -> int:
+    """The size of a run's graph as `export` writes it by default."""
+    model, data_path = (
+        onnx.load(path, load_external_data=False),
+        schema.get_external_data_path(path),
+    )
+    configure_outlier_output(model.graph, None)
+    return int(model.ByteSize()) + (data_path.stat().st_size if data_path.exists() else 0)
+
+
+def configure_outlier_output(graph: onnx.GraphProto, threshold: float | None) -> None:
     """Add the output `out_of_distribution`, or remove the outlier nodes if `threshold` is None."""
     unused = OUTLIER_PREFIX if threshold is None else JOINED_OUTPUT
     for index in reversed(range(len(graph.node))):

@@ -4,19 +4,22 @@ Only backbones go through the exporter, once per machine. The heads and a fine-t
 weights are written here, so that a retrain converts nothing.
 """
 
+import functools
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from coteach import cache
-from coteach.auditing.outliers import OutlierModel
+from coteach.auditing.outliers import NoveltyModel, OutlierModel
 from coteach.exporters.onnx_outliers import add_outlier_score
-from coteach.models.graphs import OPSET, add_node, trace_backbone
+from coteach.inference.engines import OUTLIER_PREFIX
+from coteach.models.graphs import trace_backbone
 from coteach.models.network import Ensemble, Scaler
+from coteach.models.onnx_builder import OPSET, add_node
 from coteach.progress import logger
 
 
@@ -53,7 +56,9 @@ def build_frozen_graph(
     return model
 
 
-def build_finetuned_graph(template: bytes, ensemble: Ensemble) -> onnx.ModelProto:
+def build_finetuned_graph(
+    template: bytes, ensemble: Ensemble, novelty: NoveltyModel | None = None
+) -> onnx.ModelProto:
     model = onnx.load_from_string(template)
     trunk_graph = onnx.load_from_string(template).graph
     model.graph.ClearField("node")
@@ -63,6 +68,10 @@ def build_finetuned_graph(template: bytes, ensemble: Ensemble) -> onnx.ModelProt
     for prefix, network in zip(prefixes, networks, strict=True):
         _add_trunk(model.graph, trunk_graph, prefix, network.trunk.state_dict())
     _add_heads(model.graph, ensemble, [f"{prefix}features" for prefix in prefixes])
+    if novelty:
+        scaler, features = Scaler(novelty.scaling), f"{prefixes[0]}features"
+        scaled = _add_scaler(model.graph, scaler, features, OUTLIER_PREFIX)
+        add_outlier_score(model.graph, novelty.outliers, scaled)
     return model
 
 
@@ -77,20 +86,20 @@ def _add_trunk(
         graph.initializer.append(initializer)
 
 
-def _add_scaler(graph: onnx.GraphProto, scaler: Scaler) -> str:
+def _add_scaler(
+    graph: onnx.GraphProto, scaler: Scaler, features: str = "features", prefix: str = "heads/"
+) -> str:
+    add = functools.partial(add_node, graph, prefix=prefix)
     # The heads were trained and scored on features as the cache stores them.
-    rounded = add_node(graph, "Cast", "features", to=onnx.TensorProto.FLOAT16)
-    features = add_node(graph, "Cast", rounded, to=onnx.TensorProto.FLOAT)
-    centred = add_node(graph, "Sub", features, scaler.mean)
-    scaled = add_node(graph, "Div", centred, scaler.deviation)
+    features = add("Cast", add("Cast", features, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+    scaled = add("Div", add("Sub", features, scaler.mean), scaler.deviation)
     if bound := scaler.clip_bound:
-        return add_node(graph, "Clip", scaled, *torch.tensor([-bound, bound]).float())
-    squares = add_node(graph, "Mul", scaled, scaled)
+        return add("Clip", scaled, *torch.tensor([-bound, bound]).float())
+    squares = add("Mul", scaled, scaled)
     if width := scaler.measured_width:
-        squares = add_node(graph, "Slice", squares, *torch.tensor([[0], [width], [1]]))
-    mean_square = add_node(graph, "ReduceMean", squares, torch.tensor([1]))
-    norm = add_node(graph, "Sqrt", add_node(graph, "Add", mean_square, torch.tensor(1e-12)))
-    return add_node(graph, "Div", scaled, norm)
+        squares = add("Slice", squares, *torch.tensor([[0], [width], [1]]))
+    mean_square = add("ReduceMean", squares, torch.tensor([1]))
+    return add("Div", scaled, add("Sqrt", add("Add", mean_square, torch.tensor(1e-12))))
 
 
 def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) -> None:
@@ -115,7 +124,7 @@ def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) ->
     graph.node.append(helper.make_node("Softmax", [mean_logits], ["probabilities"], axis=1))
     shape = ["batch", networks[0].classifier.out_features]
     graph.output[0].CopyFrom(
-        helper.make_tensor_value_info("probabilities", onnx.TensorProto.FLOAT, shape)
+        helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, shape)
     )
 
 
@@ -133,8 +142,8 @@ def _wrap_in_scan(graph: onnx.GraphProto) -> None:
             helper.make_node("Squeeze", ["one/features", "one/axis"], ["one/row"]),
         ],
         "one_image",
-        [helper.make_tensor_value_info("one/image", onnx.TensorProto.UINT8, None)],
-        [helper.make_tensor_value_info("one/row", onnx.TensorProto.FLOAT, None)],
+        [helper.make_tensor_value_info("one/image", TensorProto.UINT8, None)],
+        [helper.make_tensor_value_info("one/row", TensorProto.FLOAT, None)],
         graph.initializer,
     )
     scan = helper.make_node("Scan", ["pixels"], ["features"], body=body, num_scan_inputs=1)

@@ -8,7 +8,7 @@ from onnx import helper
 
 from coteach.auditing.outliers import OutlierModel
 from coteach.inference.engines import JOINED_OUTPUT, OUTLIER_PREFIX, OUTLIER_SCORE
-from coteach.models.graphs import add_node
+from coteach.models.onnx_builder import add_node
 
 
 def add_outlier_score(graph: onnx.GraphProto, model: OutlierModel, scaled: str) -> None:

@@ -40,6 +40,10 @@ class Extractor:
         return self.load_backbone(cascade.backbone, self.plan.image_size) if cascade else None
 
     @property
+    def width(self) -> int:
+        return self.backbone.width + (self.large_backbone.width if self.large_backbone else 0)
+
+    @property
     def measured_width(self) -> int | None:
         return self.backbone.frozen_width if self.plan.cascade or self.plan.adapter else None
 

@@ -13,6 +13,7 @@ from coteach.errors import UnreadableImageError
 
 # The device pads a batch to its largest image, so larger images are resized while decoding.
 MAX_DEFERRED_SCALE = 2.5
+MAX_RESIDENT_SCALE = 0.5  # A resident image up to this size is stored as it is, to save memory.
 
 
 class Downloaded(NamedTuple):
@@ -48,9 +49,10 @@ def _choose_prefetch_method(item: Item) -> Literal["concurrent", "sequential"] |
 
 
 def decode_item(
-    item: Item, preprocessing: Preprocessing, defer_resize: bool = False
+    item: Item, preprocessing: Preprocessing, max_deferred_scale: float = 0
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Return the (H, W, 3) pixels, and their (height, width) once resized."""
+    """Return the (H, W, 3) pixels, and their (height, width) once resized. An image is left for
+    the caller to resize if its long side is at most `max_deferred_scale` times the input's."""
     if isinstance(item, UnreadableImageError):
         raise item
     if isinstance(item, bytes):
@@ -59,21 +61,24 @@ def decode_item(
         source, content = item if isinstance(item, Downloaded) else (item, read_bytes(item))
         image = preprocessing.decode(content, source.raw_side, source.box)
     (width, height), box = preprocessing.get_resize_geometry(image.size)
-    max_side = MAX_DEFERRED_SCALE * (preprocessing.short_edge or preprocessing.size)
-    if not (defer_resize and box == (0, 0, *image.size) and max(image.size) <= max_side):
+    max_side = max_deferred_scale * (preprocessing.short_edge or preprocessing.size)
+    if not (box == (0, 0, *image.size) and max(image.size) <= max_side):
         image = preprocessing.resize(image)
     return np.asarray(image), (height, width)
 
 
 def decode_chunk(
-    items: Sequence[Item], preprocessing: Preprocessing, defer_resize: bool, path: Path | None
+    items: Sequence[Item],
+    preprocessing: Preprocessing,
+    max_deferred_scale: float,
+    path: Path | None,
 ) -> DecodedChunk:
     """A worker process returns its pixels through the file `path`. A pipe would need the parent's
     GIL, and shared memory is small in containers."""
     images, shapes, failures = [np.empty(0, np.uint8)], [], {}
     for position, item in enumerate(items):
         try:
-            image, resized_shape = decode_item(item, preprocessing, defer_resize)
+            image, resized_shape = decode_item(item, preprocessing, max_deferred_scale)
         except UnreadableImageError as error:
             failures[position] = str(error)
         else:

@@ -15,7 +15,7 @@ from coteach.parallel import map_ordered
 
 MAX_RESIDENT_HOST_BYTES = 600 * 2**20
 MAX_RESIDENT_DEVICE_SHARE = 0.125  # of free GPU memory. Loading needs twice that.
-MAX_CONSECUTIVE_FAILURES = 200
+MAX_CONSECUTIVE_FAILURES, SIZE_SAMPLE_COUNT = 200, 64
 
 
 def get_resident_budget(device: torch.device) -> int:
@@ -46,12 +46,9 @@ class ImageFeed:
         for rows in splits:
             self._next_rows[rows] = np.roll(rows, -1)
         self._resident: PackedImages | None = None
-        size, short_edge = loader.preprocessing.size, loader.preprocessing.short_edge
-        pixel_count = 1.5 * short_edge**2 if short_edge else size**2  # Most photos are under 3:2.
         # The ranks must agree, and their free memory can differ.
-        if 3 * pixel_count * len(sources) <= min(
-            gather_objects(get_resident_budget(loader.device))
-        ):
+        budget = min(gather_objects(get_resident_budget(loader.device)))
+        if _fits_in_memory(loader, sources, budget):
             images, self.unreadable = _load_on_ranks(loader, sources)
             is_readable = ~np.isin(np.arange(len(sources)), list(self.unreadable))
             self._resident = (
@@ -105,6 +102,15 @@ class ImageFeed:
             f"{MAX_CONSECUTIVE_FAILURES} consecutive images failed to decode "
             f"(last: {self.sources[last].path}: {self.unreadable[last]})"
         )
+
+
+def _fits_in_memory(loader: ImageLoader, sources: Sequence[Source], budget: int) -> bool:
+    size, short_edge = loader.preprocessing.size, loader.preprocessing.short_edge
+    pixel_count = 1.5 * short_edge**2 if short_edge else size**2  # Most photos are under 3:2.
+    if 3 * pixel_count * len(sources) > budget > 0:  # Small images take less.
+        sample, _ = loader.load_resident(sources[:: 1 + len(sources) // SIZE_SAMPLE_COUNT])
+        pixel_count = sample.shapes[:, :2].prod(1).mean() if len(sample.shapes) else pixel_count
+    return 3 * pixel_count * len(sources) <= budget
 
 
 def _load_on_ranks(

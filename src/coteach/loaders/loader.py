@@ -15,7 +15,14 @@ import numpy as np
 import torch
 
 from coteach.data.images import Preprocessing
-from coteach.loaders.decoding import DecodedChunk, Item, decode_chunk, prefetch_items
+from coteach.loaders.decoding import (
+    MAX_DEFERRED_SCALE,
+    MAX_RESIDENT_SCALE,
+    DecodedChunk,
+    Item,
+    decode_chunk,
+    prefetch_items,
+)
 from coteach.loaders.transforms import PackedImages
 from coteach.parallel import count_cores, create_process_pool
 
@@ -59,14 +66,16 @@ class ImageLoader:
 
     def load_batch(self, items: Sequence[Item]) -> tuple[PackedImages, dict[int, str]]:
         """Returns the readable images, and errors by index. On a GPU, resizing is deferred."""
-        return self._load(items, is_streamed=self.device.type == "cuda")
+        return self._load(
+            items, MAX_DEFERRED_SCALE if self.device.type == "cuda" else MAX_RESIDENT_SCALE
+        )
 
     def load_resident(self, items: Sequence[Item]) -> tuple[PackedImages, dict[int, str]]:
-        """As `load_batch`, but resized once, for images that stay on the device."""
-        return self._load(items, is_streamed=False)
+        """As `load_batch`, for images that stay on the device. Only small ones are not resized."""
+        return self._load(items, MAX_RESIDENT_SCALE)
 
     def _load(
-        self, items: Sequence[Item], is_streamed: bool
+        self, items: Sequence[Item], max_deferred_scale: float
     ) -> tuple[PackedImages, dict[int, str]]:
         if self._copy_stream:  # A new thread starts on GPU 0.
             torch.cuda.set_device(self._copy_stream.device)
@@ -74,7 +83,7 @@ class ImageLoader:
         for part in itertools.batched(prefetch_items(items), CHUNK_SIZE):
             if len(futures) >= 2 * count_cores():  # Bounds the downloads that wait in memory.
                 futures[-2 * count_cores()].result()
-            arguments = part, self.preprocessing, is_streamed, self._make_path()
+            arguments = part, self.preprocessing, max_deferred_scale, self._make_path()
             futures.append(self._pool.submit(decode_chunk, *arguments))
         shapes, parts = [np.empty((0, 4), int)], []
         failures: dict[int, str] = {}

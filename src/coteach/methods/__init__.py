@@ -1,5 +1,6 @@
 """The methods, by the name that `--method` takes."""
 
+from coteach.config.settings import DISTILL
 from coteach.errors import build_unknown_name_error
 from coteach.methods import two_stage
 from coteach.methods.auto import Auto
@@ -7,6 +8,7 @@ from coteach.methods.base import Method
 from coteach.methods.coteaching import Coteaching
 from coteach.methods.coteaching_plus import CoteachingPlus
 from coteach.methods.decoupling import Decoupling
+from coteach.methods.distillation import Distillation
 from coteach.methods.divide_mix import DivideMix
 from coteach.methods.f_correction import FCorrection
 from coteach.methods.jo import JointOptimization
@@ -40,6 +42,8 @@ METHODS: dict[str, type[Method]] = {
 
 
 def get_method(name: str) -> type[Method]:
+    if name == DISTILL:  # It is no rival: it only fine-tunes, and needs a teacher's features.
+        return Distillation
     if name not in METHODS:
         raise build_unknown_name_error("method", name, METHODS)
     return METHODS[name]

@@ -105,6 +105,7 @@ class Task:
     trusted: Tensor
     posterior: Tensor | None  # (N, classes): from the audit, if there was one
     sample_weights: Tensor | None = None  # with a mean of 1
+    features: Tensor | None = None  # (N, `Method.regressed_width`)
 
 
 class Method:
@@ -119,6 +120,8 @@ class Method:
     needs_noise_rate: ClassVar[bool] = False
     stage1_targets: ClassVar[Literal["labels", "posterior"]] = "labels"
     searchable: ClassVar[bool] = True  # whether `compare` may tune it on held-out labels
+    # In training, a network has this many outputs after its logits, for `Task.features`.
+    regressed_width: ClassVar[int] = 0
     # A cheaper method that is trained on a subset, to fit the temperature on the other samples.
     replica: ClassVar["type[Method] | None"] = None
 

@@ -65,6 +65,14 @@ def get_architecture(name: str) -> str:
     return name if name.startswith(HUB_PREFIXES) or architecture.model_args else architecture.name
 
 
+def get_model_arguments(name: str, size: int) -> dict[str, Any]:
+    """Return the arguments with which timm builds the backbone `name` for `size` pixels."""
+    architecture, _, model_args = _resolve_architecture(name)
+    if name.startswith(HUB_PREFIXES):
+        model_args = read_hub_config(name)[1].get("model_args", {})
+    return model_args | ({"img_size": size} if _takes_image_size(architecture, size) else {})
+
+
 def load_backbone(name: str, size: int | None, pretrained: bool = True) -> Backbone:
     """Build the backbone for images of `size` pixels. timm reads local files only."""
     size = size or get_default_image_size(name)

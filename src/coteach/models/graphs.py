@@ -11,7 +11,6 @@ import torch
 
 from coteach.errors import CoteachError, summarise_error
 from coteach.models.onnx_builder import OPSET
-from coteach.models.onnx_builder import add_node as add_node
 from coteach.models.trunk import Backbone
 
 MAX_EMBEDDED_BYTES = 2**31 - 2**25  # Protobuf's limit of 2 GiB, minus 32 MiB for the nodes.

@@ -52,6 +52,11 @@ class Network(nn.Module):
     def k_star(self) -> int:
         return self.nested.k_star if self.nested else self.classifier.in_features
 
+    def truncate_outputs(self, count: int) -> None:
+        self.classifier.out_features = count
+        for name, parameter in list(self.classifier.named_parameters()):
+            setattr(self.classifier, name, nn.Parameter(parameter.detach()[:count].clone()))
+
     def draw_mask(self, random: np.random.Generator, both: bool = False) -> Mask:
         """Sample one step's mask. Of two Nested Dropout layers, a random one is masked, unless
         `both` is True."""

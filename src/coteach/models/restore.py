@@ -49,13 +49,16 @@ def _load_weights(ensemble: Ensemble, k_star: int, weights_path: Path) -> Ensemb
 
 
 class WithFeatures(nn.Module):
-    """Concatenates a frozen model's class probabilities and its scaled features."""
+    """Concatenates a model's class probabilities and the features that its outlier model takes:
+    a frozen model's scaled ones, or those of the first fine-tuned trunk."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.backbone, self.ensemble = model.children()
+        self.model = model
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        features = self.backbone(pixels)
-        scaled = self.ensemble.get_submodule("scaler")(features)
-        return torch.cat([self.ensemble(features).float(), scaled.float()], 1)
+        is_frozen, outputs = not isinstance(self.model, Ensemble), list[torch.Tensor]()
+        layer = self.model.get_submodule("1.scaler" if is_frozen else "networks.0.trunk")
+        with layer.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            probabilities = self.model(pixels)
+        return torch.cat([probabilities.float(), outputs[0].float()], 1)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
-from coteach.config.settings import DINOV2_BASE, DINOV2_SMALL, SIGLIP2_BASE
+from coteach.config.settings import DINOV2_BASE, DINOV2_SMALL, MOBILENETV4_SMALL, SIGLIP2_BASE
 from coteach.errors import CoteachError, WeightsError, build_unknown_name_error, format_parameter
 from coteach.models import hub_cache
 
@@ -30,6 +30,7 @@ class Pin(NamedTuple):
     sha256: str
     # If set, `revision` is of this repository, and `sha256` is of the image tower alone.
     open_clip_repository: str | None = None
+    licence: str = "apache-2.0"
 
 
 PINS = {
@@ -49,6 +50,11 @@ PINS = {
     "resnet18.tv_in1k": Pin(
         "bbd144b3e5565108aad885f145491d11bc6ce807",
         "694f673df6520a3158624e8a89af086f59923ee4cd7436fe5bc3bc71d295ad81",
+        licence="bsd-3-clause",
+    ),
+    MOBILENETV4_SMALL: Pin(
+        "331fb803779522b685cf942e15f914fb6741c1eb",
+        "7a7102ec18f62bbfb555b6fe829bbb5af749516b84174926c29ffdfdfc03aec4",
     ),
 }
 
@@ -70,6 +76,25 @@ def resolve_weights(name: str) -> Path | None:
         if (timm_name := name.removeprefix("timm/")) in PINS:
             return _resolve_pinned(timm_name)
         return _resolve_unpinned(timm_name)
+
+
+def describe_source(name: str) -> str:
+    """Where the pretrained weights of the backbone `name` are from, and under which licence."""
+    location, licence = "a local file", None
+    if pin := PINS.get(name := name.removeprefix("timm/")):
+        repository = pin.open_clip_repository or f"timm/{name}"
+        location, licence = f"https://huggingface.co/{repository}", pin.licence
+    elif name.startswith("paper-"):
+        return "trained from scratch"
+    elif name.startswith(HUB_PREFIXES):
+        location = f"https://huggingface.co/{name.partition(':')[2].partition('@')[0]}"
+    elif is_timm_model(name):
+        import timm
+
+        config: Any = timm.get_pretrained_cfg(name)
+        location = f"https://huggingface.co/{config.hf_hub_id}" if config.hf_hub_id else config.url
+        licence = config.license
+    return f"weights from {location}, under the licence {licence or 'that their publisher states'}"
 
 
 def read_hub_config(name: str) -> tuple[Path, dict[str, Any]]:

@@ -83,6 +83,13 @@ class Analysis:
         names, posteriors = self._known_images
         return duplicates.add_known_images(names, list(posteriors))
 
+    def get_posterior(self, split: str) -> np.ndarray:
+        """The rows that the audit cannot judge are zero."""
+        posterior = np.zeros((len(self.dataset.splits[split]), len(self.dataset.classes)), "f")
+        if judged := self._scores.get(split):
+            posterior[judged.rows] = judged.scores.posterior
+        return posterior
+
     def diagnose(self) -> Diagnosis:
         reference_path = str(self.reference.directory) if self.reference else None
         dataset, duplicates = self.dataset, self.duplicates

@@ -8,13 +8,17 @@ import json
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import onnx
 import torch
 
 from coteach.auditing.outliers import OutlierModel
 from coteach.config.settings import Settings
+from coteach.data.images import Preprocessing
+from coteach.data.probes import load_probe_images
 from coteach.errors import summarise_error
 from coteach.exporters import onnx_file, onnx_graph
+from coteach.exporters.checking import TOLERANCE
 from coteach.models import graphs
 from coteach.models.torch_engine import TorchEngine
 from coteach.pipeline.embed import Embedding
@@ -62,7 +66,7 @@ def write_graph(
             return
         _write_with_metadata(graph, path, trained, classes)
     elif template:
-        graph = onnx_graph.build_finetuned_graph(template, ensemble)
+        graph = onnx_graph.build_finetuned_graph(template, ensemble, trained.fit.novelty)
         _write_with_metadata(graph, path, trained, classes)
         if problem := _find_discrepancy(path, trained):
             logger.warning(f"Warning: the ONNX graph is unusable ({problem}). {_CONSEQUENCE}")
@@ -70,15 +74,16 @@ def write_graph(
             schema.get_external_data_path(path).unlink(missing_ok=True)
 
 
+def build_metadata(classes: list[str], shape: Preprocessing, k_star: int) -> dict[str, object]:
+    preprocessing = msgspec.to_builtins(InputShape.from_preprocessing(shape))
+    return {"classes": classes, "preprocessing": preprocessing, "k_star": k_star}
+
+
 def _write_with_metadata(
     graph: onnx.ModelProto, path: Path, trained: TrainedModel, classes: list[str]
 ) -> None:
-    ensemble, shape = trained.fit.model, trained.preprocessing
-    metadata = {
-        "classes": classes,
-        "preprocessing": msgspec.to_builtins(InputShape.from_preprocessing(shape)),
-        "k_star": ensemble.k_star,
-    }
+    ensemble = trained.fit.model
+    metadata = build_metadata(classes, trained.preprocessing, ensemble.k_star)
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
     weight_bytes = sum(tensor.nbytes for tensor in ensemble.state_dict().values())
     onnx_file.write_model(graph, path, weight_bytes > graphs.MAX_EMBEDDED_BYTES)
@@ -86,8 +91,11 @@ def _write_with_metadata(
 
 def _find_discrepancy(path: Path, trained: TrainedModel) -> str:
     reference = TorchEngine(trained.fit.model, torch.device("cpu"), "float32")
+    pixels = load_probe_images(trained.preprocessing.size)
+    expected = np.concatenate([reference(image[None]) for image in pixels])
     try:
-        is_equal = onnx_file.matches_reference(path, reference, trained.preprocessing.size)
+        actual = onnx_file.compute_probabilities(path, pixels)
     except Exception as error:  # ONNX Runtime's errors share no base class.
         return summarise_error(error)
+    is_equal = np.allclose(actual, expected, atol=TOLERANCE)
     return "" if is_equal else "its output differs from PyTorch's"

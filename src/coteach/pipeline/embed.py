@@ -9,7 +9,7 @@ from coteach.config.runtime import Runtime
 from coteach.config.settings import Settings
 from coteach.features.extractor import Extractor, build_extractor
 from coteach.pipeline.class_names import ClassNames, embed_class_names, parse_descriptions
-from coteach.pipeline.planning.draft import draft_plan, get_frozen_precision
+from coteach.pipeline.planning.draft import draft_plan
 from coteach.pipeline.planning.planner import RunOrigin, plan_features
 from coteach.pipeline.prepare import PreparedData
 
@@ -32,14 +32,17 @@ def embed_images(
 ) -> tuple[PreparedData, Embedding]:
     """Returns the data without the images that failed to decode, and its features."""
     dataset, value_ranges = prepared.dataset, prepared.value_ranges
+    settings = settings.get_feature_settings()
     renames = prepared.decisions.resolution.renames
     descriptions = parse_descriptions(settings, dataset.classes, renames)
-    draft, names = draft_plan(settings), None
+    fixed_plan = origin.stored_plan if origin and origin.is_fixed else None
+    draft, names, count = fixed_plan or draft_plan(settings), None, 0
     if settings.class_names:
         names = embed_class_names(dataset.classes, descriptions, draft)
-    runtime = replace(runtime, precision=get_frozen_precision(settings))
-    extractor = build_extractor(draft, runtime, value_ranges)
-    extractor, count = plan_features(dataset.listing, settings, extractor, origin)
+    precision = draft.precision if fixed_plan else settings.precision
+    extractor = build_extractor(draft, replace(runtime, precision=precision), value_ranges)
+    if not fixed_plan:
+        extractor, count = plan_features(dataset.listing, settings, extractor, origin)
     return embed_with_extractor(prepared, settings, extractor, names, count)
 
 

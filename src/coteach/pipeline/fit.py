@@ -1,8 +1,9 @@
 """Training, and the trained model's predictions for the test split."""
 
 import tempfile
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 
 from coteach import distributed
+from coteach.cache import compute_digest
 from coteach.config.runtime import Runtime
-from coteach.config.settings import Settings
+from coteach.config.settings import DISTILL, Settings
 from coteach.data.class_weights import parse_class_weights
 from coteach.data.dataset import Dataset
 from coteach.data.images import Preprocessing, ValueRanges
@@ -26,9 +28,11 @@ from coteach.pipeline.analyse import Analysis
 from coteach.pipeline.audit import log_first_estimate
 from coteach.pipeline.embed import Embedding
 from coteach.pipeline.evaluate import Evaluation, score_predictions, summarise_accuracy
+from coteach.pipeline.student import UnlabelledImages, add_teacher_targets
 from coteach.progress import logger
 from coteach.storage import identity
 from coteach.storage.record import AccuracySummary
+from coteach.training.deadline import fit_epoch_count
 from coteach.training.fit import FitResult, Labels, fit_networks
 from coteach.training.modes import FineTuneMode, FrozenMode
 from coteach.training.store import Store
@@ -58,7 +62,7 @@ class TrainedModel:
 class _Images(NamedTuple):
     """All that fine-tuning needs of a data set."""
 
-    inputs: list[Source]  # the training split, then the val split
+    inputs: list[Source]  # the training split, any unlabelled images, then the val split
     scored_split: str
     scored: list[Source]
     value_ranges: ValueRanges
@@ -72,11 +76,15 @@ def needs_features(settings: Settings) -> bool:
     return needs_audit(settings) or settings.mode == "frozen"
 
 
-def create_store(directory: Path, analysis: Analysis, settings: Settings) -> Store:
+def create_store(
+    directory: Path, analysis: Analysis, settings: Settings, extra: UnlabelledImages | None = None
+) -> Store:
     features = analysis.features.features if analysis.features else None
     run_identity = identity.build_identity(
         settings, identity.compute_data_digest(analysis.dataset, features)
     )
+    if extra:
+        run_identity["unlabelled"] = compute_digest(b"".join(extra.digests)).hex()
     method = get_method(settings.method)
     stage1 = identity.build_stage1_identity(run_identity, method.regulariser, method.stage1_targets)
     return Store(directory, run_identity, stage1)
@@ -84,8 +92,15 @@ def create_store(directory: Path, analysis: Analysis, settings: Settings) -> Sto
 
 @translate_memory_errors()
 def fit_model(
-    analysis: Analysis, settings: Settings, runtime: Runtime, store: Store
+    analysis: Analysis,
+    settings: Settings,
+    runtime: Runtime,
+    store: Store,
+    extra: UnlabelledImages | None = None,
+    start_time: float | None = None,
 ) -> TrainedModel:
+    """`extra` is for a student, whose time limit counts from `start_time`."""
+    start_time = start_time or time.monotonic()
     dataset, train, embedding = analysis.dataset, analysis.dataset.train, analysis.embedding
     with import_in_background("torch._dynamo"):  # The optimisers import it next.
         auditor = analysis.auditor if needs_audit(settings) else None
@@ -109,15 +124,20 @@ def fit_model(
     if settings.mode == "frozen":
         assert embedding is not None
         return _fit_heads(dataset, embedding, labels, settings, store)
+    if auditor and len(labels.validation):
+        labels = replace(labels, validation_posterior=analysis.get_posterior("val"))
+    if settings.method == DISTILL:
+        assert embedding is not None
+        labels = add_teacher_targets(labels, embedding, extra)
     split = _select_scored_split(dataset)
     images = _Images(
-        dataset.train.sources + dataset.splits["val"].sources,
+        dataset.train.sources + (extra.sources if extra else []) + dataset.splits["val"].sources,
         split,
         dataset.splits[split].sources,
         analysis.prepared.value_ranges,
     )
     return distributed.call_on_all_ranks(
-        _fit_whole_networks, images, labels, settings, runtime, store
+        _fit_whole_networks, images, labels, settings, runtime, store, start_time
     )
 
 
@@ -144,12 +164,20 @@ def _fit_heads(
 
 @translate_memory_errors()  # on the other ranks too
 def _fit_whole_networks(
-    images: _Images, labels: Labels, settings: Settings, runtime: Runtime, store: Store
+    images: _Images,
+    labels: Labels,
+    settings: Settings,
+    runtime: Runtime,
+    store: Store,
+    start_time: float,
 ) -> TrainedModel:
     sources, split = images.inputs, images.scored_split
     with tempfile.TemporaryDirectory(prefix="coteach-") as directory:
         unpacked = unpack_embedded(sources, Path(directory, "images"))
         mode = FineTuneMode(unpacked, settings, runtime, images.value_ranges)
+        if settings.time_limit:
+            epochs = fit_epoch_count(mode, settings, store, len(images.scored), start_time)
+            settings = replace(settings, epochs=epochs)
         result = fit_networks(mode, labels, settings, store)
     engine = TorchEngine(result.model, mode.device, choose_inference_precision(mode.device))
     predicted, unreadable = _predict_on_ranks(engine, mode.preprocessing, images.scored)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from coteach.auditing.outliers import OutlierModel
 from coteach.config.plan import apply_plan
 from coteach.config.settings import Settings
 from coteach.features.plan import FeaturePlan
@@ -26,8 +27,7 @@ def collect_model_results(
         from coteach.models.backbones import get_architecture  # It imports timm.
 
         architecture = get_architecture(trained.backbone)
-    has_score = settings.audit and not settings.finetune
-    outliers = analysis.auditor.get_outlier_model() if has_score else None
+    outliers = select_outlier_model(analysis, settings, trained)
     record = structs.replace(
         results.record,
         preprocessing=InputShape.from_preprocessing(trained.preprocessing),
@@ -39,6 +39,14 @@ def collect_model_results(
         outlier_threshold=outliers.novelty_threshold if outliers else None,
     )
     return replace(results, record=record)
+
+
+def select_outlier_model(
+    analysis: Analysis, settings: Settings, trained: TrainedModel
+) -> OutlierModel | None:
+    if settings.finetune:
+        return trained.fit.novelty.outliers if trained.fit.novelty else None
+    return analysis.auditor.get_outlier_model() if settings.audit else None
 
 
 def _compute_metrics(analysis: Analysis, trained: TrainedModel) -> Metrics:
@@ -67,6 +75,8 @@ def _resolve_settings(
 ) -> dict[str, Any]:
     """Settings that reproduce this run, with nothing left to derive."""
     planned = plan.get_settings() if plan else {}
+    if plan and settings.finetune:
+        planned |= {"audit_backbone": plan.backbone, "audit_image_size": plan.image_size}
     resolved = apply_plan(settings.resolve_paths(), trained.fit.plan)
     return (
         asdict(resolved)

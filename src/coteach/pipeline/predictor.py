@@ -1,6 +1,6 @@
 """A run's model, ready to run. On a CPU this imports no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,6 +28,10 @@ from coteach.storage.record import Record
 if TYPE_CHECKING:
     import torch
 
+    from coteach.auditing.outliers import OutlierModel
+    from coteach.features.extractor import Extractor
+    from coteach.models.network import Ensemble
+
 
 class ModelOutput(NamedTuple):
     probabilities: np.ndarray
@@ -46,21 +50,43 @@ class Predictor:
         self, sources: Sequence[Source | bytes], device: str
     ) -> Iterator[ModelOutput | UnreadableImageError]:
         engine, class_count = self.get_engine(device, len(sources)), len(self.record.classes)
-        outliers = None
+        compute_scores = None
         if self.record.outlier_threshold is not None and not isinstance(engine, OnnxEngine):
-            from coteach.auditing.auditor import LabelAuditor
-
-            outliers = LabelAuditor.load(self.directory / schema.AUDITOR).get_outlier_model()
+            compute_scores = self._load_novelty_function()
 
         def split_output(output: np.ndarray) -> ModelOutput:
             rest, predicted = output[class_count:], output[None, :class_count].argmax(1)
-            scores = outliers.compute_novelty(rest[None], predicted) if outliers else rest
+            scores = compute_scores(rest[None], predicted) if compute_scores else rest
             return ModelOutput(output[:class_count], float(scores[0]) if len(scores) else None)
 
         return (
             outcome if isinstance(outcome, UnreadableImageError) else split_output(outcome)
             for outcome in run_inference(engine, self.preprocessing, sources, "Predicting")
         )
+
+    def load_outlier_model(self) -> "OutlierModel | None":
+        """That of a frozen model's scaled features."""
+        from coteach.auditing.auditor import LabelAuditor
+
+        if self.record.outlier_threshold is None:
+            return None
+        return LabelAuditor.load(self.directory / schema.AUDITOR).get_outlier_model()
+
+    def _load_novelty_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        from coteach.auditing.archive import read_archive
+        from coteach.auditing.outliers import NoveltyModel
+
+        if self.spec.mode == "finetune":
+            return read_archive(self.directory / schema.NOVELTY, NoveltyModel).compute_scores
+        outliers = self.load_outlier_model()
+        assert outliers is not None
+        return outliers.compute_novelty
+
+    def restore_heads(self, extractor: "Extractor") -> "Ensemble":
+        from coteach.models.restore import restore_heads
+
+        weights = self.record.k_star, self.directory / schema.WEIGHTS
+        return restore_heads(self.spec, extractor.width, extractor.measured_width, *weights)
 
     def restore_module(self) -> "torch.nn.Module":
         import torch

@@ -33,6 +33,16 @@ def read_data(data: Data, options: ReadOptions) -> Listing:
     return read_listing(save_frame(data, options, get_cache_root() / "frames"), options)
 
 
+def read_unlabelled(data: Data, beside: Listing, options: ReadOptions) -> Listing:
+    """List the images of `data`, without any labels. A table may have the columns of `beside`."""
+    own_options = ReadOptions(
+        encoding=options.encoding, need_labels=False, default_columns=beside.columns
+    )
+    listing = read_data(data, own_options)
+    blank = [""] * len(listing.rows)
+    return replace(listing, rows=replace(listing.rows, labels=blank, reviewed=blank))
+
+
 def select_evaluation_rows(listing: Listing, split: str | None = None) -> Listing:
     """Return one split as the test split. The default is the first labelled of test, val, train."""
     rows = listing.rows

@@ -35,11 +35,16 @@ class Workspace:
 
 @contextlib.contextmanager
 def open_workspace(
-    listing: Listing, settings: Settings, out: Path | None, stage1: Path | None, overwrite: bool
+    listing: Listing,
+    settings: Settings,
+    out: Path | None,
+    stage1: Path | None,
+    overwrite: bool,
+    default: Path | None = None,
 ) -> Iterator[Workspace]:
     get_method(settings.method)  # An unknown name must fail before the directory is touched.
     check_outside_data(listing.path, out)
-    default = get_default_directory(listing.path)
+    default = default or get_default_directory(listing.path)
     stage1_directory = _find_stage1_directory(stage1, out or default, settings) if stage1 else None
     identity = build_identity(settings, str(listing.path))
     with lock_run_directory(out, default, identity, overwrite) as directory:

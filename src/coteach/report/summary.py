@@ -10,7 +10,13 @@ from coteach.errors import format_names
 from coteach.shell import join_command
 from coteach.storage import schema
 from coteach.storage.locations import find_data_path
-from coteach.storage.record import MIN_RELIABILITY, AuditSummary, Metrics, Record
+from coteach.storage.record import (
+    MIN_RELIABILITY,
+    AuditSummary,
+    DistillationSummary,
+    Metrics,
+    Record,
+)
 
 # Below this accuracy on the labels estimated to be clean, the audit has many false positives.
 MIN_TRUSTED_ACCURACY = 0.75
@@ -328,18 +334,50 @@ def format_summary(directory: Path, record: Record, check: SpotCheck | None) -> 
     locations = [f"The run:    {directory}"]
     if record.audit:
         locations.append(f"The report: {directory / schema.REPORT}")
-    if record.audit and record.audit.total_suspect_count and record.data.has_images:
+    if record.distillation:
+        locations.append(f"Next:       {format_command('export', directory)}")
+    elif record.audit and record.audit.total_suspect_count and record.data.has_images:
         locations.append(f"Next:       {format_command('review', directory)}")
     elif record.model:
         locations.append(f"Next:       {format_command('predict', directory)} IMAGES")
     paragraphs = [
         [format_opening(record), *format_headline(record), *format_spot_check(check)],
+        format_distillation(record.distillation) if record.distillation else [],
         format_class_faults(record, SUMMARY_FAULT_COUNT),
         format_annotators(record, SUMMARY_FAULT_COUNT),
         format_notes(record),
         locations,
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def format_distillation(summary: DistillationSummary) -> list[str]:
+    """Return a table of the student beside its teacher, and what its accuracies mean."""
+    formats = {"accuracy": ".1%", "megabytes": ".1f", "milliseconds": ".1f"}
+    lines = [" " * 7 + "".join(f"{name:>14}" for name in formats)]
+    for title, figures in (("Teacher", summary.teacher), ("Student", summary.student)):
+        values = ((getattr(figures, name), spec) for name, spec in formats.items())
+        lines.append(
+            title + "".join(f"{'–' if v is None else format(v, s):>14}" for v, s in values)
+        )
+    lines.append("The size is that of the ONNX file, and the time that of one image on one core.")
+    if interval := summary.difference_interval:
+        is_held_out = summary.split == "train"
+        images = format_count(
+            summary.count, f"{'held-out' if is_held_out else summary.split} image"
+        )
+        difference = (summary.student.accuracy or 0) - (summary.teacher.accuracy or 0)
+        lines.append(
+            f"Student less teacher, on {images}: {100 * difference:+.1f} points (95% interval "
+            f"{100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})."
+        )
+        if is_held_out:
+            lines.append(f"The teacher's accuracy is cross-validated. {NOISY_ACCURACY_CAVEAT}")
+    if summary.unlabelled_count:
+        lines.append(
+            f"The teacher labelled {format_count(summary.unlabelled_count, 'more image')}."
+        )
+    return lines
 
 
 def format_spot_check(check: SpotCheck | None) -> list[str]:

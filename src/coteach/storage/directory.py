@@ -25,7 +25,7 @@ _GENERIC_TABLE_NAMES = {"train", "labels", "images", "metadata", "data"}
 # A new run's results replace all of these. The user's corrections are not among them.
 _REPLACED = [schema.LABELS, schema.DUPLICATES, schema.SAMPLES, schema.REPORT, schema.STAGE1]
 _REPLACED += [schema.AUDITOR, schema.ANNOTATORS, schema.WEIGHTS, schema.GRAPH, schema.GRAPH_DATA]
-_REPLACED += [schema.PLAN, *PLAN_FILES, schema.APPLIED_DECISIONS]
+_REPLACED += [schema.PLAN, schema.NOVELTY, *PLAN_FILES, schema.APPLIED_DECISIONS]
 _WRITTEN = [*_REPLACED, schema.SKIPPED, schema.IMAGES, schema.RECORD]
 
 

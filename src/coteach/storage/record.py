@@ -198,6 +198,24 @@ class Metrics(Struct, frozen=True):
         return "val" if self.validated_on == "val split" else None
 
 
+class ModelFigures(Struct, frozen=True):
+    accuracy: float | None
+    megabytes: float | None  # as exported by default; None without a graph
+    milliseconds: float | None  # for one image on one core
+
+
+class DistillationSummary(Struct, frozen=True):
+    """A student beside its teacher, on `count` images of `split` that neither was trained on."""
+
+    teacher_run: str
+    teacher: ModelFigures
+    student: ModelFigures
+    split: str  # For "train", the images are held out, and the teacher's predictions the audit's.
+    count: int
+    difference_interval: tuple[float, float] | None  # of the student's accuracy less the teacher's
+    unlabelled_count: int  # that were added to the run's images
+
+
 class Record(Struct, frozen=True):
     format_version: int
     classes: list[str]
@@ -221,6 +239,7 @@ class Record(Struct, frozen=True):
     first_pass_size: int | None = None  # None if the run has no `plan.npz`
     cascade_share: float | None = None
     class_name_share: float = 0  # of the audit's classifiers, before the labels adjust it
+    distillation: DistillationSummary | None = None
 
     def __post_init__(self) -> None:
         parse_settings(self.given_settings)

@@ -9,9 +9,10 @@ import torch
 from msgspec import structs
 
 from coteach import distributed, progress
-from coteach.auditing.arrays import sort_by_content
+from coteach.auditing.arrays import encode_one_hot, sort_by_content
 from coteach.auditing.auditor import LabelAuditor
 from coteach.auditing.folds import select_holdout
+from coteach.auditing.outliers import NoveltyModel
 from coteach.config.plan import Plan, apply_plan, make_plan
 from coteach.config.settings import Settings
 from coteach.config.spec import ModelSpec
@@ -20,6 +21,7 @@ from coteach.methods.base import Method, Task
 from coteach.models.hardware import preserve_random_state
 from coteach.models.network import Ensemble
 from coteach.storage.record import ValidationSource
+from coteach.training.held_out import assess_held_out
 from coteach.training.learner import NetworkLearner
 from coteach.training.loop import Loop
 from coteach.training.modes import FrozenMode, TrainingMode
@@ -33,6 +35,13 @@ MAX_AUDIT_VALIDATION_ROWS = 4000  # enough to choose k*, or a temperature
 CALIBRATION_SHARE = 0.2
 
 
+class TeacherTargets(NamedTuple):
+    """For each training sample, labelled or not."""
+
+    posterior: np.ndarray
+    features: np.ndarray
+
+
 @dataclass(frozen=True)
 class Labels:
     class_count: int
@@ -44,6 +53,13 @@ class Labels:
     clean: np.ndarray | None = None  # the training labels before injected noise, to validate on
     class_weights: np.ndarray | None = None
     sample_weights: np.ndarray | None = None
+    validation_posterior: np.ndarray | None = None  # the audit's, to calibrate fine-tuned networks
+    teacher: TeacherTargets | None = None  # for a student
+
+    def get_posterior(self) -> np.ndarray | None:
+        if self.teacher:
+            return self.teacher.posterior
+        return self.auditor.posterior_ if self.auditor else None
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,8 @@ class FitResult:
     validated_on: ValidationSource
     history: list[dict[str, Any]]
     unreadable: dict[int, str]  # by input
+    held_out_predicted: dict[int, int]  # by input; empty for heads, and without an audit
+    novelty: NoveltyModel | None
 
 
 class Split(NamedTuple):
@@ -79,21 +97,31 @@ def fit_networks(
     training, held_out, validation, validated_on = _split_inputs(
         _list_labelled_rows(mode, labels, method), labels, settings, method
     )
-    weights = labels.sample_weights
+    weights, posterior, given = labels.sample_weights, labels.get_posterior(), labels.training
+    if labels.teacher:  # A student also trains on the unlabelled samples.
+        is_held_out = np.isin(labels.groups, labels.groups[held_out[held_out < len(given)]])
+        unlabelled = np.flatnonzero((given < 0) & ~is_held_out)
+        offset = len(unlabelled) * bool(len(held_out))
+        training = np.r_[training, unlabelled]
+        validation = validation._replace(rows=validation.rows + offset)
+        given = np.where(given < 0, labels.teacher.posterior.argmax(1), given)
     check_weighting(settings, labels.class_weights, None if weights is None else weights[training])
     defaults = method.get_defaults(settings.mode, len(training), labels.class_count)
     plan = make_plan(settings, defaults, len(training), auditor.noise_rate_ if auditor else 0)
-    validation = validation._replace(min_k_star=method.get_min_k_star(plan))
+    validation = validation._replace(
+        min_k_star=method.get_min_k_star(plan), class_count=labels.class_count
+    )
     spec = ModelSpec.from_plan(
         settings, plan, labels.class_count, method.network_count, method.regulariser
     )
+    output_count = labels.class_count + method.regressed_width
 
     def select_training(values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(values[training])).to(mode.device)
 
     def build_learner(seed: int) -> NetworkLearner:
         torch.manual_seed(seed)
-        learner = mode.create_learner(spec)
+        learner = mode.create_learner(structs.replace(spec, class_count=output_count))
         if _is_canonical(mode, method):
             _assign_initial_weights(learner.network.classifier, labels.training[training])
         return learner
@@ -101,13 +129,15 @@ def fit_networks(
     task = Task(
         plan,
         labels.class_count,
-        select_training(labels.training),
+        select_training(given),
         select_training(labels.trusted),
-        select_training(auditor.posterior_) if auditor else None,
+        None if posterior is None else select_training(posterior),
         None
         if weights is None
         else select_training((weights / weights[training].mean()).astype(np.float32)),
+        select_training(labels.teacher.features) if labels.teacher else None,
     )
+    assessed = None
     with (
         mode.open_feed(training, held_out, plan) as feed,
         preserve_random_state(),
@@ -116,8 +146,14 @@ def fit_networks(
         loop = Loop(method(task), build_learner, feed, validation, settings, store)
         loop.run()
         score = validate_networks(loop.learners, feed, validation)
+        if posterior is not None and len(held_out) and not isinstance(mode, FrozenMode):
+            assessed = assess_held_out(
+                loop.learners, feed, validation.rows, posterior[training], labels.groups[training]
+            )
     # A copy drops the gradients and any compiled code.
     networks = [copy.deepcopy(learner.network.cpu()) for learner in loop.learners]
+    for network in networks if method.regressed_width else ():
+        network.truncate_outputs(labels.class_count)
     model, rows = Ensemble(networks, mode.create_scaler()).eval(), np.r_[training, held_out]
     if method.replica and isinstance(mode, FrozenMode):
         resolved = apply_plan(settings, plan)  # or a replica's fewer samples would change it
@@ -126,11 +162,32 @@ def fit_networks(
             predicted = _predict_scaled(model, mode.features[rows[validation.rows]]).argmax(1)
             score = score._replace(accuracy=float(np.mean(predicted.numpy() == validation.labels)))
             spec = structs.replace(spec, has_prior=True)
+    predicted_by_input = {}
+    if assessed:
+        targets = _get_held_out_targets(labels, held_out)
+        scale_logits(model, scale := fit_logit_scale(assessed.probabilities, targets))
+        weighted = assessed.probabilities.numpy() ** scale
+        weighted *= 1 if labels.class_weights is None else labels.class_weights
+        predicted_by_input = dict(zip(held_out.tolist(), weighted.argmax(1).tolist(), strict=True))
     if labels.class_weights is not None:
         apply_class_weights(model, labels.class_weights)
     failures = distributed.gather_objects(feed.unreadable)
     unreadable = {int(rows[row]): reason for part in failures for row, reason in part.items()}
-    return FitResult(model, spec, plan, score, validated_on, loop.position.history, unreadable)
+    history, novelty = loop.position.history, assessed.novelty if assessed else None
+    return FitResult(
+        model, spec, plan, score, validated_on, history, unreadable, predicted_by_input, novelty
+    )
+
+
+def _get_held_out_targets(labels: Labels, held_out: np.ndarray) -> np.ndarray:
+    """The probabilities of the true classes."""
+    if (rows := held_out - len(labels.training)).min() < 0:
+        posterior = labels.get_posterior()
+        assert posterior is not None
+        return np.asarray(posterior[held_out])
+    if labels.validation_posterior is None:
+        return encode_one_hot(labels.validation[rows], labels.class_count)
+    return np.asarray(labels.validation_posterior[rows])
 
 
 def _is_canonical(mode: TrainingMode, method: type[Method]) -> TypeGuard[FrozenMode]:

@@ -87,6 +87,10 @@ class NetworkLearner:
             self.network.eval()
         return self._map_rows(self.network.compute_features, inputs)
 
+    @torch.no_grad()
+    def compute_trunk_features(self, inputs: Inputs) -> Tensor:
+        return self._map_rows(self.network.eval().trunk, inputs)
+
     def draw_mask(self, random: np.random.Generator, both: bool = False) -> Mask:
         return self.network.draw_mask(random, both)
 

@@ -20,6 +20,7 @@ class Validation(NamedTuple):
     labels: np.ndarray
     every_epoch: bool = True  # Otherwise only after a phase's last, which is then the one kept.
     min_k_star: int = 1
+    class_count: int | None = None  # of the leading outputs; by default all
 
     @property
     def metric_name(self) -> str:
@@ -63,6 +64,7 @@ def validate_networks(
     bias = sum(
         (c.bias for c in classifiers if c.bias is not None), torch.zeros_like(weights[0, :, 0])
     )
+    weights, bias = weights[:, : validation.class_count], bias[: validation.class_count]
     if learners[0].network.nested is None:
         logits = (features @ weights.mT).sum(0) + bias
         return Score(

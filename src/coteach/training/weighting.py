@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from coteach.config.settings import Settings
+from coteach.config.settings import DISTILL, Settings
 from coteach.errors import CoteachError, format_parameter
 from coteach.models.network import Ensemble
 
@@ -19,7 +19,7 @@ def check_weighting(
         raise CoteachError(
             f"{format_parameter('class_weight')} needs {format_parameter('classifier_bias', True)}"
         )
-    if sample_weights is not None and settings.method != "auto":
+    if sample_weights is not None and settings.method not in {"auto", DISTILL}:
         raise CoteachError(f"sample weights need the method auto, not {settings.method}")
     if sample_weights is not None and not sample_weights.any():
         raise CoteachError("the sample weights are all zero")

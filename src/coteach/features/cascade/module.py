@@ -22,7 +22,10 @@ class CascadeBackbone(nn.Module):
             return torch.cat([features, self.large(pixels).float()], 1)
         with torch.autocast(pixels.device.type, enabled=False):
             top, appended = self.classifier(features).topk(2).values, self.imputation(features)
-        if (is_uncertain := top[:, 0] - top[:, 1] < self.gate.min_margin).any():
+        is_uncertain = top[:, 0] - top[:, 1] < self.gate.min_margin
+        if torch.compiler.is_exporting():  # A program's shapes cannot depend on the data.
+            appended = torch.where(is_uncertain[:, None], self.large(pixels), appended)
+        elif is_uncertain.any():
             appended[is_uncertain] = self.large(pixels[is_uncertain]).float()
         return torch.cat([features, appended], 1)
 

@@ -15,13 +15,12 @@ from coteach.progress import logger
 
 def draft_plan(settings: Settings) -> FeaturePlan:
     """Downloads what is missing. The draft's cascade only names the large backbone."""
-    frozen = _get_frozen_settings(settings)
-    request = GraphRequest(*frozen.get_backbone_and_size(), frozen.pretrained, False)
-    if frozen.pretrained:
+    request = GraphRequest(*settings.get_backbone_and_size(), settings.pretrained, False)
+    if settings.pretrained:
         resolve_weights(request.name)
     size = request.size or _get_default_size(request)
     first_pass_size, cascade = settings.first_pass_size or size, None
-    if name := _resolve_cascade(settings, frozen.pretrained):
+    if name := _resolve_cascade(settings):
         cascade = Cascade(request._replace(name=name).absolute_name)
         if may_shrink_first_pass(settings):
             first_pass_size = BUDGETS[settings.quality].first_pass_size
@@ -29,9 +28,9 @@ def draft_plan(settings: Settings) -> FeaturePlan:
         backbone=request.absolute_name,
         image_size=size,
         first_pass_size=min(first_pass_size, size),
-        short_edge=frozen.short_edge,
-        precision="float32" if frozen.precision == "float32" else "auto",
-        pretrained=frozen.pretrained,
+        short_edge=settings.short_edge,
+        precision="float32" if settings.precision == "float32" else "auto",
+        pretrained=settings.pretrained,
         readouts=(OUTPUT,) if settings.readouts == AUTO else (settings.readouts,),
         cascade=cascade,
     )
@@ -47,11 +46,7 @@ def resolve_fine_tuned_weights(settings: Settings) -> None:
         resolve_weights(settings.get_backbone_and_size()[0])
 
 
-def get_frozen_precision(settings: Settings) -> str:
-    return _get_frozen_settings(settings).precision
-
-
-def _resolve_cascade(settings: Settings, pretrained: bool) -> str | None:
+def _resolve_cascade(settings: Settings) -> str | None:
     """The large backbone, unless it is optional and cannot be had."""
     name, budget = settings.cascade, BUDGETS.get(settings.quality)
     if not settings.has_named_cascade:
@@ -59,7 +54,7 @@ def _resolve_cascade(settings: Settings, pretrained: bool) -> str | None:
             return None
         name = budget.cascade
     try:
-        if pretrained:
+        if settings.pretrained:
             resolve_weights(name)
     except CoteachError as error:
         if settings.has_named_cascade:
@@ -82,14 +77,3 @@ def _has_published_weights(settings: Settings) -> bool:
     from coteach.models.backbones import PAPER_BACKBONES  # It imports torch.
 
     return settings.pretrained and settings.backbone not in PAPER_BACKBONES
-
-
-def _get_frozen_settings(settings: Settings) -> Settings:
-    """A fine-tuning run needs features for the audit alone, which needs a pretrained backbone."""
-    if not settings.finetune:
-        return settings
-    if not _has_published_weights(settings):
-        return Settings(quality=settings.quality)
-    return Settings(
-        quality=settings.quality, backbone=settings.backbone, image_size=settings.image_size
-    )

@@ -30,6 +30,7 @@ SHARE_PER_ERROR = 10  # Where the first pass makes few errors, few images can ga
 class RunOrigin(NamedTuple):
     start_time: float  # on the monotonic clock; a time limit counts from it
     stored_plan: FeaturePlan | None = None  # of the run that this one repeats
+    is_fixed: bool = False  # whether `stored_plan` holds for other data and settings too
 
 
 class Planning(NamedTuple):
@@ -42,7 +43,7 @@ def plan_features(
 ) -> Planning:
     """Completes the plan of `draft` for this data. A stored or a cached plan is used as it is, if
     it was made for the same images, given labels and settings."""
-    start_time, plan = origin or RunOrigin(time.monotonic())
+    start_time, plan, _ = origin or RunOrigin(time.monotonic())
     planner, runtime = _Planner(listing, settings, draft, start_time), draft.runtime
     if not (plan and plan.key == planner.key):
         key = planner.key, runtime.device, runtime.precision

@@ -26,10 +26,19 @@ def migrate_inputs(
     """The data set, and the settings of its features, as a run of format `version` had them.
 
     Format 1 trained in the order in which the data was read, and only on the backbone's own output.
-    Format 2 had no smaller first pass and no class names.
+    Format 2 had no smaller first pass and no class names. Both audited with the backbone that they
+    fine-tuned, if it was pretrained.
     """
     if version > 2:
         return dataset, settings
+    if (
+        settings.finetune
+        and settings.pretrained
+        and not str(settings.backbone).startswith("paper-")
+    ):
+        settings = replace(
+            settings, audit_backbone=settings.backbone, audit_image_size=settings.image_size
+        )
     cascade = settings.cascade if settings.has_named_cascade else NO_CASCADE
     settings = replace(settings, cascade=cascade, class_names=False)
     if version == 2:
