@@ -29,7 +29,8 @@ from benchmarks.common import (
 from benchmarks.kills import kill_review, read_labels, start_review
 from benchmarks.on_features import Arrays
 from coteach import progress
-from coteach.auditing.reranking import Reranker, fit_embedding
+from coteach.auditing.embedding import fit_embedder
+from coteach.auditing.reranking import EMBEDDING_WIDTH, Reranker
 from coteach.cache import KEY_BYTES
 from coteach.decisions.images import ImageIndex
 from coteach.review.session import Session
@@ -75,7 +76,9 @@ def simulate_review(data: Arrays) -> list[object]:
     """The answer key decides what is shown."""
     labels, is_wrong = data.labels, data.labels != data.true_labels
     p_wrong = coteach.LabelAuditor().fit(data.features, labels).p_wrong_
-    reranker = Reranker(p_wrong, labels, fit_embedding(data.features)(data.features))
+    reranker = Reranker(
+        p_wrong, labels, fit_embedder(data.features, EMBEDDING_WIDTH).embed_features(data.features)
+    )
     reviewed: dict[int, int] = {}
     while len(reviewed) < DECISION_COUNT:
         order = np.argsort(-reranker.log_odds, kind="stable")

@@ -4,6 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from coteach.errors import quote_name
 from coteach.version import __version__ as __version__
 
 # ONNX Runtime would otherwise send usage events to its maker.
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from coteach.api.predict import Prediction as Prediction
     from coteach.api.run import Run as Run
     from coteach.api.run import load as load
+    from coteach.api.search import Match as Match
     from coteach.api.train import train as train
     from coteach.auditing.auditor import LabelAuditor as LabelAuditor
     from coteach.auditing.class_faults import ClassFault as ClassFault
@@ -45,6 +47,7 @@ _MODULE_BY_NAME = {
     "Finding": "storage.findings",
     "Inspection": "api.inspect",
     "LabelAuditor": "auditing.auditor",
+    "Match": "api.search",
     "NestedDropout": "models.nested_dropout",
     "Prediction": "api.predict",
     "Run": "api.run",
@@ -63,7 +66,7 @@ if not TYPE_CHECKING:  # A type checker must not see `__getattr__`, or it accept
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULE_BY_NAME:
-            raise AttributeError(f"module 'coteach' has no attribute {name!r}")
+            raise AttributeError(f"module 'coteach' has no attribute {quote_name(name)}")
         return getattr(importlib.import_module(f"coteach.{_MODULE_BY_NAME[name]}"), name)
 
     def __dir__() -> list[str]:

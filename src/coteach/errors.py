@@ -1,11 +1,14 @@
 """The errors that a user is meant to read, and the formatting of their messages."""
 
 import difflib
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 FILE_NOT_FOUND = "file not found"  # the reason for skipping a missing image
 
+_SCRIPT_CONTROLS = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060"  # no bidirectional override
 _use_flag_names = False
 
 
@@ -51,7 +54,7 @@ def use_flag_names() -> Iterator[None]:
 def format_parameter(name: str, value: object = None) -> str:
     """A parameter, with its `value` if given, as the caller would write it."""
     if not _use_flag_names:
-        return name if value is None else f"{name}={value!r}"
+        return name if value is None else f"{name}={quote_name(value)}"
     flag = name.replace("_", "-")
     if value is None or value is True:
         return f"--{flag}"
@@ -65,14 +68,34 @@ def build_unknown_name_error(
     choices = list(choices)
     closest = difflib.get_close_matches(name, choices, n=1)
     hint = (
-        f"did you mean {closest[0]!r}?" if closest else f"choose from {format_names(choices, 30)}"
+        f"did you mean {quote_name(closest[0])}?"
+        if closest
+        else f"choose from {format_names(choices, 30)}"
     )
-    return error_type(f"unknown {kind} {name!r}; {hint}")
+    return error_type(f"unknown {kind} {quote_name(name)}; {hint}")
+
+
+def is_displayable(character: str) -> bool:
+    """Unlike `str.isprintable`, this allows the joiners, marks and spaces that scripts need."""
+    is_space = unicodedata.category(character) == "Zs"
+    return character.isprintable() or is_space or character in _SCRIPT_CONTROLS
+
+
+def quote_name(value: object) -> str:
+    """`repr(value)`, in which every displayable character is as it was typed."""
+
+    def restore_character(escape: re.Match[str]) -> str:
+        digits = escape[1] or escape[2]
+        return (
+            chr(int(digits, 16)) if digits and is_displayable(chr(int(digits, 16))) else escape[0]
+        )
+
+    return re.sub(r"\\(?:u([0-9a-f]{4})|x([0-9a-f]{2})|\\)", restore_character, repr(value))
 
 
 def format_names(names: Iterable[str], max_count: int = 12) -> str:
     names = list(names)
-    text = ", ".join(repr(name) for name in names[:max_count])
+    text = ", ".join(quote_name(name) for name in names[:max_count])
     return text if len(names) <= max_count else f"{text} and {len(names) - max_count:,} more"
 
 

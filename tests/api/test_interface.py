@@ -64,6 +64,7 @@ def test_the_typed_keywords_are_the_settings():
     assert list(keywords) == [field.name for field in fields(Settings)]
     wider = [field.name for field in fields(Settings) if keywords[field.name] != field.type]
     assert wider == [
+        "classes",
         "class_order",
         "class_weight",
         "image_directory",

@@ -32,7 +32,7 @@ def open_page(chromium):
     context.on("dialog", problems.append)
     context.on("request", lambda r: r.url.startswith("http://127.0.0.1") or problems.append(r.url))
 
-    def open_tab(client, location=""):
+    def open_tab(client, location="view=queue"):
         page = context.new_page()
         page.goto(f"{client.address}#{location}")
         wait_until_idle(page)

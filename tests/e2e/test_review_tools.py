@@ -86,7 +86,6 @@ def test_any_image_zooms_and_pans_to_full_resolution(review_run, server, open_pa
         100,
         50,
     )
-    page.keyboard.press("d")
     page.keyboard.press("Escape")
 
     page.click("[data-view=queue]")
@@ -146,7 +145,8 @@ def test_classes_are_browsed_merged_renamed_and_relabelled(
     expect(page.locator("#faults li")).to_have_count(1)
     assert list(read_decisions(class_run).values()) == [CAFE] * 14
     wait_until_idle(page)
-    click_button(page, "cannot tell", "Merge them")
+    click_button(page, "cannot tell", "Merge them…")
+    page.click("#question-confirm")
     expect(page.locator("#faults li")).to_have_count(0)
     click_button(page, "80 images", "Rename…")
     page.fill("#question input", "bird")
@@ -178,6 +178,7 @@ def test_names_stay_readable_and_findable(class_run, start_server, open_page):
     page.keyboard.press("Escape")
 
     page.click("#pair-filter")
+    expect(page.locator("#picker")).to_be_visible()
     left, right = (name.bounding_box()["x"] for name in options.nth(1).locator("bdi").all())
     assert options.nth(1).text_content().startswith(f"{HEBREW} → ") and left < right
     page.keyboard.press("Escape")
@@ -198,7 +199,7 @@ def test_counts_follow_decisions_and_retraining_opens_the_new_run(
     audit, page = coteach.load(review_run).record.audit, open_page(server, "mode=grid")
     estimate, advice = page.locator("#estimate"), page.locator("#advice")
     expect(estimate).to_contain_text(f"{audit.noise_rate:.1%}{format_noise_interval(audit)}")
-    expect(page.locator("#counts")).to_contain_text(f"{audit.suspects} suspects left")
+    expect(page.locator("#counts")).to_have_text(f"0 of {audit.total_suspect_count} images decided")
     expect(advice).to_be_hidden()
     page.click("#class-filter")
     pick_option(page, "=")
@@ -207,7 +208,7 @@ def test_counts_follow_decisions_and_retraining_opens_the_new_run(
     expect(estimate).to_contain_text("about 0 wrong left")
     expect(advice).to_contain_text("no longer worth it")
     stale = open_page(server)
-    expect(stale.locator("#counts")).to_contain_text(f"{audit.suspects - 8} suspects left")
+    expect(stale.locator("#counts")).to_contain_text(f"8 of {audit.total_suspect_count} images")
 
     page.click("#retrain")
     expect(page.locator("#retraining-progress")).to_be_visible()

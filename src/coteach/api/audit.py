@@ -83,6 +83,8 @@ def audit(
             f"{format_parameter('time_limit')} is a budget for new features, so it cannot be "
             "combined with your own arrays or a reference run"
         )
+    if settings.classes and reference_run:
+        raise UsageError(f"a reference run has its own classes; omit {format_parameter('classes')}")
     options = replace(ReadOptions.from_settings(settings), need_images=not given)
     reference = None
     if reference_run is not None:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from coteach.data.images import ValueRanges, decode_region
 from coteach.data.sources import read_bytes
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 from coteach.storage.findings import Findings
 
 _FULL_SIZE = 2**30
@@ -47,7 +47,7 @@ class CleanedDataset(torch.utils.data.Dataset[tuple[Any, torch.Tensor]]):
             raise CoteachError("this run stores no targets; audit or train on its data again")
         is_chosen = pc.equal(findings.table["split"], split).to_numpy() & (findings["label"] >= 0)
         if not is_chosen.any():
-            raise CoteachError(f"this run has no labelled images in the split {split!r}")
+            raise CoteachError(f"this run has no labelled images in the split {quote_name(split)}")
         rows = findings.select_rows(is_chosen, findings["position"])
         self._findings = Findings(findings.table.take(rows), findings.classes)
         self.classes, self.transform, self._value_ranges = (

@@ -66,7 +66,7 @@ def predict_images(
     Store(options.encoding).activate()
     filesystem.prefetch_files(str(parse_path(i)) for i in given if isinstance(i, str) and is_url(i))
     items = enumerate(given)
-    inputs = [found for position, item in items for found in _list_inputs(item, position, options)]
+    inputs = [found for position, item in items for found in list_inputs(item, position, options)]
     outputs = predictor.predict([item.source for item in inputs if not item.problem], device)
     classes, threshold, predictions = (
         predictor.record.classes,
@@ -89,7 +89,7 @@ def predict_images(
     return predictions
 
 
-def _list_inputs(item: Any, position: int, options: ReadOptions) -> Iterable[_Input]:
+def list_inputs(item: Any, position: int, options: ReadOptions) -> Iterable[_Input]:
     if isinstance(item, np.ndarray):
         item = _convert_array(item)
     if isinstance(item, Image.Image | bytes | bytearray):

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 import numpy as np
 
 from coteach.api.predict import Prediction, predict_images
+from coteach.api.search import Match, check_count, find_similar, load_text_encoder, search_text
 from coteach.config.keywords import SettingKeywords
 from coteach.config.settings import Settings
 from coteach.data.listing import ReadOptions
 from coteach.data.sources.paths import parse_path
 from coteach.decisions.decision import SPOT_CHECK
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, build_unknown_name_error
 from coteach.files import expand_path
 from coteach.pipeline.predictor import Predictor
 from coteach.pipeline.read import Data
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from coteach.auditing.spot_check import SpotCheck
     from coteach.decisions.corrections_file import CorrectionsFile
     from coteach.pipeline.evaluate import Evaluation
+    from coteach.review.finder import Finder
     from coteach.review.session import Session
     from coteach.storage.findings import Finding, Findings
 
@@ -91,6 +93,12 @@ class Run:
     @functools.cached_property
     def _predictor(self) -> Predictor:
         return Predictor(self.directory, self.record)
+
+    @functools.cached_property
+    def _finder(self) -> "Finder":
+        from coteach.review.finder import Finder
+
+        return Finder(self._get_current_directory(), self.findings, load_text_encoder)
 
     def to_frame(self) -> Any:
         """Return the findings as a pandas frame, with the columns of `labels.csv` and more.
@@ -289,12 +297,22 @@ class Run:
         )
         return run_job(job, complete_run)
 
-    def export_tasks(self, out: str | Path, *, image_url: str | None = None) -> int:
-        """Write the suspects as Label Studio tasks, and their configuration beside them.
+    def export_tasks(
+        self,
+        out: str | Path,
+        *,
+        image_url: str | None = None,
+        count: int | None = None,
+        queue: Literal["suspects", "unlabelled"] | None = None,
+    ) -> int:
+        """Write images as Label Studio tasks, and their configuration beside them.
 
         Args:
             out: The new `.json` file.
             image_url: A prefix for each image's name. By default a task holds a small copy.
+            count: Write only this many: the most suspect, or those of the highest priority.
+            queue: The suspects, or the unlabelled images that have no decision yet. By default
+                the latter if the run has any, and either `count` is set or it has no suspect.
 
         Returns:
             The number of tasks.
@@ -305,9 +323,50 @@ class Run:
         from coteach.exporters.label_studio import write_tasks
 
         self._check_has_images()
-        return write_tasks(
-            self.findings, expand_path(out), image_url, self.preprocessing.value_ranges
-        )
+        check_count(count)
+        if queue not in (None, "suspects", "unlabelled"):
+            raise build_unknown_name_error("queue", queue, ["suspects", "unlabelled"])
+        findings = self.findings
+        is_selected, is_unlabelled = findings["suspect"], findings["label"] < 0
+        is_labelling = is_unlabelled.any() and (count or not is_selected.any())
+        if queue == "unlabelled" or (not queue and is_labelling):
+            self._session.refresh()
+            is_selected = is_unlabelled & ~self._session.labels.is_decided
+        rows, ranges = np.flatnonzero(is_selected)[:count].tolist(), self.preprocessing.value_ranges
+        return write_tasks(findings, rows, expand_path(out), image_url, ranges)
+
+    def find_similar(
+        self, image: "str | Path | Image | bytes | np.ndarray", count: int = 24
+    ) -> list[Match]:
+        """Find the run's images, of any split, that are most like one image.
+
+        Args:
+            image: The name of one of the run's images, which is left out of the result; or any
+                one image that `predict` takes.
+            count: How many to return.
+
+        Returns:
+            The matches, the most similar first.
+
+        Raises:
+            CoteachError: If the run has no stored features, or if `image` cannot be read.
+        """
+        return find_similar(self._finder, self.record, image, count)
+
+    def search(self, text: str, count: int = 24) -> list[Match]:
+        """Find the run's images that best match a description, such as "snack wrapper".
+
+        Args:
+            text: A few words.
+            count: How many to return.
+
+        Returns:
+            The matches, the best first. Some are returned even if none fits.
+
+        Raises:
+            CoteachError: If the run did not use SigLIP 2, or if its text tower cannot be had.
+        """
+        return search_text(self._finder, text, count)
 
     def review(
         self, *, spot_check: int = 0, port: int | None = None, browser: bool = True
@@ -343,13 +402,13 @@ class Run:
         return self._session.score_spot_check()
 
     def update_report(self) -> None:
-        """Write the current result of `spot_check` into `report.html`."""
-        from coteach.report.page import write_spot_check
+        """Write the review's progress, and the result of `spot_check`, into `report.html`."""
+        from coteach.report.page import write_review_status
 
-        if self._has_spot_check():
-            self._session.sample.update_report()
+        if self.record.audit and (self._get_current_directory() / schema.CORRECTIONS).exists():
+            self._session.update_report()
         else:
-            write_spot_check(self.directory, None, None)
+            write_review_status(self._get_current_directory(), None)
 
     def relabel(
         self,
@@ -426,7 +485,8 @@ class Run:
     def _open_session(self, sample_size: int = 0) -> "Session":
         from coteach.review.session import Session
 
-        return Session(self._get_current_directory(), self.findings, sample_size, self._log_path)
+        directory = self._get_current_directory()
+        return Session(directory, self.findings, sample_size, self._log_path, load_text_encoder)
 
     def _has_spot_check(self) -> bool:
         path = self._get_current_directory() / schema.CORRECTIONS
@@ -492,7 +552,8 @@ def complete_run(directory: Path) -> Run:
     from coteach.report.summary import format_command
     from coteach.storage.migrations.history import count_missing_rows, get_history_path
 
-    (run := Run(directory)).update_report()
+    if (run := Run(directory))._has_spot_check():
+        run.update_report()
     if run.record.settings["history"] and (count := count_missing_rows(directory, run.record)):
         logger.warning(
             f"{get_history_path()} holds {count:,} decisions or withdrawals on these images that "

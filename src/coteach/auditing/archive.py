@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from coteach.errors import CoteachError, summarise_error
+from coteach.errors import CoteachError, quote_name, summarise_error
 from coteach.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -21,7 +21,9 @@ def write_archive(path: Path, value: object) -> None:
         if isinstance(array, np.generic):
             return array.item()
         if array.dtype == object:
-            raise CoteachError(f"only numbers and text can be saved, not {array.flat[0]!r}")
+            raise CoteachError(
+                f"only numbers and text can be saved, not {quote_name(array.flat[0])}"
+            )
         arrays[name := f"array_{len(arrays)}"] = array
         return name
 

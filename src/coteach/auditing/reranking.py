@@ -4,40 +4,16 @@ For each label, a Gaussian process over compact embeddings adds to the audit's l
 that the audit expected changes little; a surprising one moves the images that resemble it.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy import special
 
-from coteach.auditing.arrays import normalise_norms
-
-EMBEDDING_WIDTH, MAX_SAMPLE_ROWS, CHUNK_ROWS = 32, 2000, 8192
+EMBEDDING_WIDTH = 32
 # The kernel: a variance for the whole label, and (variance, cosine distance) at two ranges.
 LABEL_VARIANCE, KERNEL_TERMS = 0.3, ((1.5, 0.3), (8.0, 0.08))
 MIN_SUGGESTION_SIMILARITY = 0.85  # from which a correction is suggested for another image
 # These bound the cost of an update: a label's newest verdicts, and the rows that they can move.
 MAX_VERDICTS, CANDIDATE_COUNT, NEIGHBOUR_COUNT, MAX_SEARCHED_VERDICTS = 192, 1000, 48, 32
 NEWTON_STEPS = 12
-
-
-def fit_embedding(features: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from features to int8 unit vectors on the principal components of
-    `features`."""
-    sample = features[:: 1 + len(features) // MAX_SAMPLE_ROWS].astype(np.float32)
-    mean, deviation = sample.mean(0), sample.std(0) + 1e-12
-    sample = (sample - mean) / deviation
-    # One pass of a randomised range finder, and then the exact components within that range.
-    probes = np.random.default_rng(0).standard_normal((len(sample), 4 * EMBEDDING_WIDTH), "f")
-    basis = np.linalg.qr(sample.T @ (sample @ (sample.T @ probes)))[0]
-    components = np.linalg.svd(sample @ basis, full_matrices=False)[2][:EMBEDDING_WIDTH]
-    projection = basis @ components.T / deviation[:, None]
-
-    def embed_features(values: np.ndarray) -> np.ndarray:
-        chunks = np.array_split(values, 1 + len(values) // CHUNK_ROWS)
-        parts = (127 * normalise_norms((chunk - mean) @ projection) for chunk in chunks)
-        return np.concatenate([part.round().astype(np.int8) for part in parts])
-
-    return embed_features
 
 
 class Reranker:

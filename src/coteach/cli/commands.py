@@ -209,9 +209,16 @@ def tasks(
     image_url: Annotated[
         str | None, Option(description="Put before each image's name. Default: embed small copies.")
     ] = None,
+    count: Annotated[
+        int | None, Option(ge=1, metavar="N", description="Write only the N most useful.")
+    ] = None,
+    queue: Annotated[
+        Literal["suspects", "unlabelled"] | None,
+        Option(description="Default: any unlabelled images, with --count or without suspects."),
+    ] = None,
 ) -> None:
-    """Write the suspects as Label Studio tasks."""
-    count = coteach.load(run).export_tasks(out, image_url=image_url)
+    """Write the suspects, or the images to label next, as Label Studio tasks."""
+    count = coteach.load(run).export_tasks(out, image_url=image_url, count=count, queue=queue)
     print_result(
         f"Wrote {count:,} tasks to {out}, and their configuration to {out.with_suffix('.xml')}."
     )

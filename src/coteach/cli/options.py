@@ -10,7 +10,7 @@ import typer
 from coteach.config.loading import FIELDS
 from coteach.config.settings import list_settings
 from coteach.config.validation import Stage, get_setting_type
-from coteach.errors import UsageError
+from coteach.errors import UsageError, quote_name
 
 READING = list_settings(Stage.READ)
 INTERPRETING = list_settings(Stage.INTERPRET)
@@ -42,7 +42,7 @@ def parse_grid(specs: list[str] | None) -> dict[str, list[str]]:
     for spec in specs or []:
         key, _, values = spec.partition("=")
         if not values.strip(", "):
-            raise UsageError(f"expected KEY=A,B,…, not {spec!r}")
+            raise UsageError(f"expected KEY=A,B,…, not {quote_name(spec)}")
         result.setdefault(key.strip(), []).extend(filter(None, map(str.strip, values.split(","))))
     return result
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from coteach.errors import format_names
+from coteach.errors import format_names, is_displayable, quote_name
 from coteach.progress import logger
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def log_to_stderr() -> Iterator[None]:
 
 def escape_control_characters(text: str) -> str:
     """Prevents a file or class name from sending escape sequences to the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return "".join(c if is_displayable(c) or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def format_predictions(
@@ -158,7 +158,7 @@ def format_inspection(result: "Inspection") -> str:
     if result["with_several_votes"]:
         lines.append(f"With several votes: {result['with_several_votes']:,}")
     lines += [
-        f"Merged into {name!r}: {format_names(forms)}"
+        f"Merged into {quote_name(name)}: {format_names(forms)}"
         for name, forms in result["merged_spellings"].items()
     ]
     if result["unseen_classes"]:

@@ -68,6 +68,9 @@ class Settings:
         None,
         "The table's column of each image's weight in training, for the method auto.",
     )
+    classes: str | None = define_setting(
+        Stage.INTERPRET, None, "Classes that no image need have yet, such as cat,dog,fox."
+    )
     class_order: str | None = define_setting(
         Stage.INTERPRET,
         None,

@@ -13,10 +13,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from coteach.errors import UsageError, build_unknown_name_error, format_parameter
+from coteach.errors import UsageError, build_unknown_name_error, format_parameter, quote_name
 
 MAX_NUMBER = 10**15
-LIST_SETTINGS = {"class_order", "class_weight", "class_description"}  # stored as one line of CSV
+LIST_SETTINGS = {"classes", "class_order", "class_weight", "class_description"}  # one line of CSV
 
 
 class Stage(enum.IntEnum):
@@ -74,7 +74,7 @@ def validate_setting(setting: Field[Any], value: Any) -> Any:
         bounds = f" of at least {ge:g}" if le == MAX_NUMBER else f" from {ge:g} to {le:.10g}"
         raise UsageError(
             f"{format_parameter(setting.name)} must be {expected.get(kind, 'a list of integers')}"
-            f"{bounds if kind in (int, float) else ''}, not {value!r}"
+            f"{bounds if kind in (int, float) else ''}, not {quote_name(value)}"
         ) from error
 
 
@@ -98,7 +98,8 @@ def parse_noise(spec: str) -> tuple[str, float]:
     if kind in {"symmetric", "asymmetric"} and is_rate:
         return kind, float(rate)
     raise UsageError(
-        f"{format_parameter('noise')} must be like symmetric:0.4 or asymmetric:0.3, not {spec!r}"
+        f"{format_parameter('noise')} must be like symmetric:0.4 or asymmetric:0.3, not "
+        f"{quote_name(spec)}"
     )
 
 

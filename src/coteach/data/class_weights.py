@@ -7,7 +7,7 @@ import numpy as np
 from coteach.config.validation import parse_list
 from coteach.data.dataset import Dataset
 from coteach.data.labels import ClassMatcher
-from coteach.errors import CoteachError, build_unknown_name_error, format_parameter
+from coteach.errors import CoteachError, build_unknown_name_error, format_parameter, quote_name
 
 
 def parse_class_weights(spec: str | None, dataset: Dataset) -> np.ndarray | None:
@@ -26,7 +26,8 @@ def parse_class_weights(spec: str | None, dataset: Dataset) -> np.ndarray | None
             weight = math.nan
         if not name or not 0 <= weight < math.inf:
             raise CoteachError(
-                f"{format_parameter('class_weight')} must be balanced or like crack:5, not {item!r}"
+                f"{format_parameter('class_weight')} must be balanced or like crack:5, not "
+                f"{quote_name(item)}"
             )
         if not (found := find_class(name)):
             raise build_unknown_name_error("class", name, classes)

@@ -9,7 +9,7 @@ import unicodedata
 from coteach.data.listing import ReadOptions
 from coteach.data.splits import find_split
 from coteach.data.tables.base import OUTPUT_COLUMNS, Table, normalise_header
-from coteach.errors import CoteachError, format_names, format_parameter
+from coteach.errors import CoteachError, format_names, format_parameter, quote_name
 
 IMAGE_NAMES = [
     *("image", "img", "file", "file_name", "filename", "path", "file_path", "filepath"),
@@ -61,7 +61,8 @@ def find_column(table: Table, name: str) -> str:
     if len(matches) != 1:
         problem = "more than one" if matches else "no"
         raise CoteachError(
-            f"{table.path} has {problem} column {name!r}; it has {format_names(table.header)}"
+            f"{table.path} has {problem} column {quote_name(name)}; it has "
+            f"{format_names(table.header)}"
         )
     return matches[0]
 
@@ -101,7 +102,10 @@ def read_weights(table: Table, column: str) -> list[str]:
         except ValueError:
             is_valid = False
         if not is_valid:
-            raise CoteachError(f"column {column!r} must hold weights of at least 0, not {cell!r}")
+            raise CoteachError(
+                f"column {quote_name(column)} must hold weights of at least 0, not "
+                f"{quote_name(cell)}"
+            )
     return cells
 
 
@@ -182,7 +186,9 @@ def read_labels(table: Table, columns: list[str], names: list[str]) -> list[str]
 
 
 def _build_multi_label_error(image: str, labels: str) -> CoteachError:
-    return CoteachError(f"{image!r} has several labels ({labels}); each image must have one class")
+    return CoteachError(
+        f"{quote_name(image)} has several labels ({labels}); each image must have one class"
+    )
 
 
 def find_default_columns(table: Table, options: ReadOptions, role: str) -> list[str]:

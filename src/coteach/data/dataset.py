@@ -17,7 +17,7 @@ from coteach.data.listing import Listing, Rows
 from coteach.data.masks import MASK
 from coteach.data.sources import Source, filesystem, stat_file
 from coteach.data.walk import EXTRA_IMAGE, HIDDEN
-from coteach.errors import CoteachError, UnreadableImageError, format_parameter
+from coteach.errors import CoteachError, UnreadableImageError, format_parameter, quote_name
 
 UNLABELLED = -1
 DROPPED = "dropped in review"
@@ -119,6 +119,7 @@ def build_dataset(listing: Listing, unreadable: Mapping[Source, str]) -> Dataset
         spellings[make_key(label)][label] = count
     merged = {key: list(counts) for key, counts in spellings.items() if key and len(counts) > 1}
     effective_labels = {(rows.reviewed[i] or rows.labels[i], rows.splits[i]) for i in usable}
+    effective_labels |= {(name, "train") for name in listing.declared_classes}
     for label, _ in sorted(effective_labels):
         spellings[make_key(label)][label] += 0  # A correction takes the data's spelling.
     display_names = {
@@ -179,12 +180,17 @@ def check_trainable(dataset: Dataset) -> None:
     check_mostly_readable(dataset.skipped, dataset.used)
     if classes < 2:
         has = (
-            f"only one class ({dataset.classes[0]!r})" if classes else "no labelled training images"
+            f"only one class ({quote_name(dataset.classes[0])})"
+            if classes
+            else "no labelled training images"
         )
-        raise CoteachError(f"{path} has {has}; training needs at least two classes")
+        hint = (
+            "" if classes else f". To start labelling, name them with {format_parameter('classes')}"
+        )
+        raise CoteachError(f"{path} has {has}; training needs at least two classes{hint}")
     column = dataset.listing.columns.get("label")
-    if labelled >= 10 and classes > 0.8 * labelled:
-        origin = f"column {column!r}" if column else "the directory names"
+    if labelled >= 10 and classes - len(dataset.listing.declared_classes) > 0.8 * labelled:
+        origin = f"column {quote_name(column)}" if column else "the directory names"
         hint = f"; set {format_parameter('label_column')}" if column else ""
         raise CoteachError(
             f"the labels in {origin} look like unique ids ({classes:,} classes for {labelled:,} "
@@ -201,7 +207,7 @@ def check_mostly_readable(skipped: list[Skipped], used: int) -> None:
         example = next(item.image for item in skipped if item.reason == reason)
         raise CoteachError(
             f"{len(skipped):,} of {len(skipped) + used:,} images cannot be used; "
-            f"the most common reason: {reason} ({example!r})"
+            f"the most common reason: {reason} ({quote_name(example)})"
         )
 
 

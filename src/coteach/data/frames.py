@@ -16,7 +16,7 @@ from coteach.data.listing import ReadOptions
 from coteach.data.locate import locate_files
 from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell, normalise_header
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 from coteach.files import write_file
 
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
@@ -56,7 +56,7 @@ def read_frame_columns(frame: Any, known: list[str]) -> dict[str, list[Any]]:
             and normalise_header(str(name)) in map(normalise_header, known)
             and first != cells
         ):
-            raise CoteachError(f"the frame has two different columns called {name!r}")
+            raise CoteachError(f"the frame has two different columns called {quote_name(name)}")
     return result
 
 

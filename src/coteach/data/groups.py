@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from coteach.data.listing import Listing, ReadOptions, normalise_image_name
-from coteach.errors import CoteachError, format_parameter
+from coteach.errors import CoteachError, format_parameter, quote_name
 
 # Roboflow names every augmented copy NAME.rf.HASH.
 ROBOFLOW_PATTERN = re.compile(r"([^/]+)\.rf\.[0-9a-f]{8,}\b", re.IGNORECASE)
@@ -21,7 +21,7 @@ def assign_groups(listing: Listing, options: ReadOptions) -> Listing:
         if options.group_pattern and not any(groups) and rows.names:
             raise CoteachError(
                 f"{format_parameter('group_pattern', pattern)} matches no image name, "
-                f"such as {rows.names[0]!r}"
+                f"such as {quote_name(rows.names[0])}"
             )
         groups = [found or own for found, own in zip(groups, rows.groups, strict=True)]
     else:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from decimal import Decimal
 
 from coteach.data.listing import Listing
-from coteach.errors import CoteachError, format_names, format_parameter
+from coteach.errors import CoteachError, format_names, format_parameter, quote_name
 
 MIN_CASE_PAIRS = 3  # of single letters. Two pairs could be y, Y, n and N.
 
@@ -67,7 +67,7 @@ def interpret_labels(listing: Listing, case_sensitive: bool | None) -> Listing:
         cell = min(several)
         image = rows.names[rows.labels.index(cell)] if cell in meanings else listing.path.name
         raise CoteachError(
-            f"{image!r} has several labels ({cell}); each image must have one class. "
+            f"{quote_name(image)} has several labels ({cell}); each image must have one class. "
             "If that is one class, join its words with underscores"
         )
     unlabelled = {label for label in classes if label.lower().strip("_") in _UNLABELLED}

@@ -85,6 +85,7 @@ class Listing:
     case_sensitive: bool = False  # whether `A` and `a` are two classes
     is_ordered: bool = False  # whether `class_order` is one of grades
     has_images: bool = True  # False for labels that come with arrays alone
+    declared_classes: Sequence[str] = ()  # which need have no image
     # By image name: the label that wins if it is among tied votes.
     tie_breakers: dict[str, str] = field(default_factory=dict)
 
@@ -109,6 +110,7 @@ class ReadOptions:
     need_images: bool = True
     map_slices: SliceMapper = map_unsliced  # divides the scanning of archives among ranks
     box_orientation: str = "auto"
+    classes: str | None = None
 
     @classmethod
     def from_settings(cls, settings: Settings, map_slices: SliceMapper = map_unsliced) -> Self:
@@ -127,6 +129,7 @@ class ReadOptions:
             class_order=settings.class_order,
             map_slices=map_slices,
             box_orientation=settings.box_orientation,
+            classes=settings.classes,
         )
 
     def inherit(

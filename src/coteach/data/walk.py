@@ -17,7 +17,7 @@ from coteach.data.sources.filesystem import map_requests
 from coteach.data.sources.paths import DataPath, is_inside, join_path
 from coteach.data.splits import find_split
 from coteach.data.tables import SUFFIXES
-from coteach.errors import CoteachError, UnreadableImageError
+from coteach.errors import CoteachError, UnreadableImageError, quote_name
 from coteach.urls import is_url
 
 HIDDEN = "hidden"
@@ -103,7 +103,7 @@ def walk_directory(root: DataPath) -> Tree:
         if first != prefix and not (
             find_split(prefix.split("/")[0]) and first.split("/")[0] != prefix.split("/")[0]
         ):
-            tree.problems[prefix[:-1]] = f"links to the same directory as {first[:-1]!r}"
+            tree.problems[prefix[:-1]] = f"links to the same directory as {quote_name(first[:-1])}"
             continue
         if prefix.count("/") > limits.MAX_DIRECTORY_DEPTH:
             raise CoteachError(

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from coteach.decisions.corrections_file import CorrectionsFile
 from coteach.decisions.decision import SPOT_CHECK, TIME_RESOLUTION, Decision
 from coteach.decisions.resolution import Resolution, Resolver
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 Subject = tuple[bytes, str]  # an image's digest, or else a class that is renamed
 
@@ -75,7 +75,7 @@ class DecisionEditor:
     def get_digest(self, image: str) -> bytes:
         images = self.file.images
         if image not in images.row_by_name:
-            raise CoteachError(f"{image!r} is not an image of this run")
+            raise CoteachError(f"{quote_name(image)} is not an image of this run")
         return images.digests[images.row_by_name[image]]
 
     def get_version(self, image: str, renamed_class: str = "") -> str:
@@ -198,5 +198,6 @@ def _check_copies_agree(choices: Sequence[Choice], subjects: Sequence[Subject]) 
             first = first_choices.setdefault(subject, choice)
             if first.label != choice.label:
                 raise CoteachError(
-                    f"{first.image!r} and {choice.image!r} are identical, so they share one label"
+                    f"{quote_name(first.image)} and {quote_name(choice.image)} are identical, so "
+                    "they share one label"
                 )

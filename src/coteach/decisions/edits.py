@@ -13,7 +13,7 @@ from coteach.data.labels import normalise_label
 from coteach.decisions.decision import TIME_RESOLUTION, Decision
 from coteach.decisions.resolution import Resolver
 from coteach.decisions.table import match_names
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 from coteach.progress import logger
 
 MIN_NEW_CLASS_USES = 3
@@ -163,10 +163,11 @@ class TableReader:
             similar = difflib.get_close_matches(normalise_label(label), classes, 1, 0.8)
             if similar and uses[label] < MIN_NEW_CLASS_USES:
                 raise CoteachError(
-                    f"a correction has the label {label!r}; did you mean {classes[similar[0]]!r}? "
+                    f"a correction has the label {quote_name(label)}; did you mean "
+                    f"{quote_name(classes[similar[0]])}? "
                     f"A new class so similar to another needs {MIN_NEW_CLASS_USES} images"
                 )
-            logger.warning(f"The corrections add the class {label!r}.")
+            logger.warning(f"The corrections add the class {quote_name(label)}.")
 
 
 def _get_annotations(row: Decision) -> tuple[str, dict[str, str]]:

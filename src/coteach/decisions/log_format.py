@@ -17,7 +17,7 @@ from coteach.data.safe_csv import format_csv_lines, unescape_formula
 from coteach.decisions.decision import Decision, make_portable
 from coteach.decisions.table import DIGEST_PREFIX
 from coteach.decisions.task import Task
-from coteach.errors import CoteachError, summarise_error
+from coteach.errors import CoteachError, quote_name, summarise_error
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -103,7 +103,7 @@ def _parse_line(line: str, entries: Entries) -> None:
         prefixes = list(map(bytes.fromhex, details.removeprefix(DIGEST_PREFIX).split()))
         return entries.tasks.append(Task(row_id, {label: prefixes}))
     if action not in ("label", "drop", "withdraw"):
-        raise ValueError(f"unknown action {action!r}")
+        raise ValueError(f"unknown action {quote_name(action)}")
     values = json.loads(details) if details else {}
     if any(type(value) is not type(_DETAILS.get(name)) for name, value in values.items()):
         raise ValueError(f"invalid details {details}")

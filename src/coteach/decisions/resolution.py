@@ -269,6 +269,7 @@ def _rename_classes(listing: Listing, renames: dict[str, str]) -> Listing:
     def rename(label: str) -> str:
         return by_key.get(normalise_label(label, is_exact), label)
 
+    listing = replace(listing, declared_classes=list(map(rename, listing.declared_classes)))
     labels, reviewed = (list(map(rename, column)) for column in (rows.labels, rows.reviewed))
     return replace(
         listing,

@@ -1,4 +1,4 @@
-"""A run's suspects as Label Studio tasks, with its suggestions as their predictions."""
+"""A run's images as Label Studio tasks, with its suggestions as their predictions."""
 
 import base64
 import json
@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
-
-import numpy as np
 
 from coteach.data.images import ValueRanges, make_thumbnail
 from coteach.decisions.table import TASK_NAME_KEY
@@ -21,7 +19,7 @@ EMBEDDED_SIDE = 384  # A larger image could exceed the field limit of a CSV expo
 
 
 def write_tasks(
-    findings: Findings, out: Path, image_url: str | None, value_ranges: ValueRanges
+    findings: Findings, rows: list[int], out: Path, image_url: str | None, value_ranges: ValueRanges
 ) -> int:
     """Also writes the labelling configuration, beside `out`. Returns the number of tasks."""
     if out.suffix != ".json":
@@ -49,14 +47,13 @@ def write_tasks(
             "score": findings.get_cell("p_suggested", row),
             "result": [result],
         }
-        data = {"image": url, TASK_NAME_KEY: name, "given_label": findings.classes[label]}
+        data = {"image": url, TASK_NAME_KEY: name, "given_label": [*findings.classes, ""][label]}
         return {"data": data, "predictions": [prediction] * (suggested >= 0)}
 
-    rows = np.flatnonzero(findings["suspect"]).tolist()
     tasks = list(filter(None, map_ordered(build_task, rows)))
     if rows and not tasks:
         raise CoteachError(
-            f"none of the {len(rows):,} suspects' images can be read, such as "
+            f"none of the {len(rows):,} images can be read, such as "
             f"{findings.get_source(rows[0]).path}; restore the data there, or audit it again"
         )
     write_file(out.with_suffix(".xml"), _format_configuration(findings))

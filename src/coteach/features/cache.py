@@ -9,7 +9,7 @@ from coteach import cache
 from coteach.auditing.archive import read_archive, write_archive
 from coteach.config.readouts import TOKENS
 from coteach.data.images import Preprocessing
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 GRAPH_VERSION = 4  # Increment when a change makes cached graphs unusable or wrong.
 FEATURE_VERSION = 2  # Increment when decoding or a backbone's output changes.
@@ -20,7 +20,8 @@ def format_feature_key(weights_digest: str, preprocessing: Preprocessing, precis
     """Any change to this text invalidates every user's cached features."""
     shape = f"Preprocessing(size={preprocessing.size}, short_edge={preprocessing.short_edge})"
     ranges = "".join(
-        f" {kind} {low!r} {high!r}" for kind, (low, high) in preprocessing.value_ranges
+        f" {kind} {quote_name(low)} {quote_name(high)}"
+        for kind, (low, high) in preprocessing.value_ranges
     )
     return f"{FEATURE_VERSION} {weights_digest} {shape} {precision}{ranges}"
 

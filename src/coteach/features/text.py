@@ -58,37 +58,52 @@ def canonicalise_text(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def _compute_embeddings(texts: Sequence[str], name: str) -> Iterator[np.ndarray]:
-    """Yield unit vectors in the cache's float16, so that cold and warm calls are equal."""
-    from coteach.models.text_tower import INPUT_NAME, build_text_graph
+class TextEncoder:
+    """A loaded text tower, for `thread_count` threads in each call."""
 
-    with translate_errors(f"cannot load the text tower of {name}"):
-        token_ids = _tokenise_texts(texts, name)
+    def __init__(self, backbone: str, thread_count: int | None = None) -> None:
+        from tokenizers import Tokenizer
+
+        from coteach.models.text_tower import build_text_graph
+
+        self.name = name = backbone.removeprefix("timm/")
+        with translate_errors(f"cannot load the text tower of {name}"):
+            self._tokenizer = Tokenizer.from_file(text_weights.resolve_tokenizer(name)).compile()
+            tower_path = text_weights.resolve_text_tower(name)
+        graph = build_text_graph(tower_path, text_weights.TEXT_PINS[name].head_count)
+        self._session = create_session(graph, thread_count or count_compute_threads())
+
+    def embed_text(self, text: str) -> np.ndarray:
+        """Nothing is cached, so a query leaves no trace."""
+        return self.embed_tokens(next(self.load_tokens([canonicalise_text(text)]))).astype("f")
+
+    def load_tokens(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        """Return the token embeddings of each canonical text."""
+        from tokenizers import Truncation
+
+        token_ids = np.full((len(texts), CONTEXT_LENGTH), PADDING_ID)
+        for row, text in zip(token_ids, texts, strict=True):
+            # Truncation keeps the end-of-sequence token.
+            ids = self._tokenizer.encode(text, truncation=Truncation(CONTEXT_LENGTH)).ids
+            row[: len(ids)] = ids
         distinct_ids = np.unique(token_ids)
-        rows = text_weights.load_token_embeddings(name, distinct_ids)
-        tower_path = text_weights.resolve_text_tower(name)
+        with translate_errors(f"cannot load the text tower of {self.name}"):
+            rows = text_weights.load_token_embeddings(self.name, distinct_ids)
+        return (rows[np.searchsorted(distinct_ids, ids)] for ids in token_ids)
+
+    def embed_tokens(self, tokens: np.ndarray) -> np.ndarray:
+        """Return a unit vector in the cache's float16, so that cold and warm calls are equal."""
+        from coteach.models.text_tower import INPUT_NAME
+
+        embedding = self._session.run(None, {INPUT_NAME: tokens[None]})[0][0]
+        return np.asarray(embedding / np.linalg.norm(embedding), np.float16)
+
+
+def _compute_embeddings(texts: Sequence[str], name: str) -> Iterator[np.ndarray]:
     thread_count = count_compute_threads()
-    graph = build_text_graph(tower_path, text_weights.TEXT_PINS[name].head_count)
-    session = create_session(graph, max(1, thread_count // len(texts)))
-
-    def embed_tokens(ids: np.ndarray) -> np.ndarray:
-        tokens = rows[np.searchsorted(distinct_ids, ids)]
-        embedding = session.run(None, {INPUT_NAME: tokens[None]})[0][0]
-        return (embedding / np.linalg.norm(embedding)).astype(np.float16)
-
+    encoder = TextEncoder(name, max(1, thread_count // len(texts)))
+    tokens = encoder.load_tokens(texts)
     with progress.show_bar("Reading the class names", len(texts)) as advance:
-        for embedding in map_ordered(embed_tokens, token_ids, thread_count=thread_count):
+        for embedding in map_ordered(encoder.embed_tokens, tokens, thread_count=thread_count):
             advance(1)
             yield embedding
-
-
-def _tokenise_texts(texts: Sequence[str], name: str) -> np.ndarray:
-    from tokenizers import Tokenizer, Truncation
-
-    tokenizer = Tokenizer.from_file(text_weights.resolve_tokenizer(name)).compile()
-    token_ids = np.full((len(texts), CONTEXT_LENGTH), PADDING_ID)
-    for row, text in zip(token_ids, texts, strict=True):
-        # Truncation keeps the end-of-sequence token.
-        ids = tokenizer.encode(text, truncation=Truncation(CONTEXT_LENGTH)).ids
-        row[: len(ids)] = ids
-    return token_ids

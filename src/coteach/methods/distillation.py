@@ -1,6 +1,7 @@
 """A student: one network learns the audit's posterior, and regresses the audit's features."""
 
 import math
+from typing import ClassVar
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
@@ -10,20 +11,20 @@ from coteach.config.settings import Mode
 from coteach.methods.auto import TARGET_SAMPLE_COUNT, Auto
 from coteach.methods.base import Phase, Step
 
-FEATURE_WEIGHT = 10
-DEFAULT_EPOCHS = 20
+DEFAULT_EPOCHS = 12
 
 
 class Distillation(Auto):
     network_count, regulariser, replica = 1, "none", None
     regressed_width = 192
+    feature_weight: ClassVar[float] = 5  # of the mean squared error, beside the cross-entropy
 
     @classmethod
     def get_defaults(
         cls, mode: Mode, sample_count: int, class_count: int
     ) -> DefaultHyperparameters:
         epochs = min(DEFAULT_EPOCHS, math.ceil(TARGET_SAMPLE_COUNT / sample_count))
-        return DefaultHyperparameters(0, 64, epochs, 300, 0.05, 3e-3, backbone_rate=1)
+        return DefaultHyperparameters(0, 32, epochs, 400, 0.05, 1.5e-3, backbone_rate=1)
 
     def phases(self) -> list[Phase]:
         """The last epoch is kept, so the held-out images select nothing."""
@@ -35,4 +36,4 @@ class Distillation(Auto):
         assert self.task.features is not None
         features = self.task.features.index_select(0, step.indices)
         loss = cross_entropy(outputs[:, :class_count], self.compute_targets(step))
-        return loss + FEATURE_WEIGHT * mse_loss(outputs[:, class_count:], features)
+        return loss + self.feature_weight * mse_loss(outputs[:, class_count:], features)

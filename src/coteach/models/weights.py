@@ -13,7 +13,13 @@ from urllib.parse import urlsplit
 from huggingface_hub import constants
 
 from coteach.config.settings import DINOV2_BASE, DINOV2_SMALL, MOBILENETV4_SMALL, SIGLIP2_BASE
-from coteach.errors import CoteachError, WeightsError, build_unknown_name_error, format_parameter
+from coteach.errors import (
+    CoteachError,
+    WeightsError,
+    build_unknown_name_error,
+    format_parameter,
+    quote_name,
+)
 from coteach.models import hub_cache
 
 if TYPE_CHECKING:
@@ -207,7 +213,7 @@ def _resolve_hub_file(hub_id: str, filenames: Sequence[str]) -> Path:
     revision = revision or "main"
     for filename in filenames:
         if ".." in (parts := Path(filename)).parts or parts.anchor:
-            raise OSError(f"the file name {filename!r} is outside the repository")
+            raise OSError(f"the file name {quote_name(filename)} is outside the repository")
         if path := hub_cache.find_file(repository, filename, revision):
             return path
     from huggingface_hub.errors import EntryNotFoundError

@@ -24,6 +24,7 @@ from coteach.pipeline.planning.planner import RunOrigin
 from coteach.pipeline.prepare import PreparedData
 from coteach.pipeline.reference import KnownImages, ReferenceRun
 from coteach.pipeline.scoring import SplitScores, score_splits
+from coteach.pipeline.seeding import seed_classes
 from coteach.storage.plan import describe_plan
 from coteach.storage.record import FeatureSource
 
@@ -70,10 +71,24 @@ class Analysis:
         if self.reference:
             return self.reference.auditor
         index = self.features.index if self.features else None
-        embedding, names = self.embedding, None
-        if embedding and embedding.class_names:
-            names = embedding.class_names.build_matrix(self.dataset.classes, embedding.extractor)
-        return audit_labels(self.dataset, index, self.seed, self.probabilities.get("train"), names)
+        dataset, train = self.dataset, replace(self.dataset.train, labels=self.training_labels)
+        dataset = replace(dataset, splits=dataset.splits | {"train": train})
+        probabilities = self.probabilities.get("train")
+        return audit_labels(dataset, index, self.seed, probabilities, self._class_embeddings)
+
+    @functools.cached_property
+    def training_labels(self) -> np.ndarray:
+        """The training split's, and those with which the names start the declared classes."""
+        if not self.dataset.listing.declared_classes:
+            return self.dataset.train.labels
+        features = self.features.features["train"] if self.features else None
+        return seed_classes(self.dataset, features, self._class_embeddings)
+
+    @functools.cached_property
+    def _class_embeddings(self) -> np.ndarray | None:
+        if not (embedding := self.embedding) or not embedding.class_names:
+            return None
+        return embedding.class_names.build_matrix(self.dataset.classes, embedding.extractor)
 
     @functools.cached_property
     def duplicates(self) -> Duplicates:
@@ -96,7 +111,9 @@ class Analysis:
         scores = reconcile_conflicts(
             dataset, self._scores, duplicates, self._known_images.posteriors
         )
-        return diagnose_data(dataset, self.auditor, scores, duplicates, self.source, reference_path)
+        return diagnose_data(
+            dataset, self.auditor, scores, duplicates, self.features, self.source, reference_path
+        )
 
     @functools.cached_property
     def _known_images(self) -> KnownImages:

@@ -10,7 +10,13 @@ from coteach.config.readouts import OUTPUT
 from coteach.config.settings import Settings
 from coteach.config.validation import parse_list
 from coteach.data.labels import ClassMatcher
-from coteach.errors import UsageError, WeightsError, build_unknown_name_error, format_parameter
+from coteach.errors import (
+    UsageError,
+    WeightsError,
+    build_unknown_name_error,
+    format_parameter,
+    quote_name,
+)
 from coteach.features.extractor import Extractor
 from coteach.features.plan import FeaturePlan
 from coteach.features.text import embed_texts, has_text_tower
@@ -27,18 +33,22 @@ class ClassNames(NamedTuple):
     def build_matrix(self, classes: Sequence[str], extractor: Extractor) -> np.ndarray | None:
         """Returns (classes, feature width), with zeros for a class that has no vector; or None if
         the features lack the backbone's output."""
-        small, large = extractor.backbone, extractor.large_backbone
-        if large and large.name == self.backbone:
-            offset = small.width
-        elif small.name == self.backbone and small.readouts[0] == OUTPUT:
-            offset = 0
-        else:
+        if not (columns := find_output_columns(extractor, self.backbone)):
             return None
-        matrix = np.zeros((len(classes), small.width + (large.width if large else 0)), np.float32)
+        matrix = np.zeros((len(classes), extractor.width), np.float32)
         for row, name in zip(matrix, classes, strict=True):
             if (vector := self.vectors.get(name)) is not None:
-                row[offset : offset + len(vector)] = vector
+                row[columns] = vector
         return matrix
+
+
+def find_output_columns(extractor: Extractor, backbone: str) -> slice | None:
+    """The features that are the output of `backbone`."""
+    small, large = extractor.backbone, extractor.large_backbone
+    if large and large.name == backbone:
+        return slice(small.width, extractor.width)
+    has_output = small.name == backbone and small.readouts[0] == OUTPUT
+    return slice(0, small.readout_width) if has_output else None
 
 
 def embed_class_names(
@@ -73,7 +83,8 @@ def parse_descriptions(
         name, _, phrase = item.rpartition(":")
         if not (name and phrase.strip()):
             raise UsageError(
-                f"{format_parameter('class_description')} must be like NAME:PHRASE, not {item!r}; "
+                f"{format_parameter('class_description')} must be like NAME:PHRASE, not "
+                f"{quote_name(item)}; "
                 "put an item that has a comma in double quotes"
             )
         if not (found := matcher.find_class(name)):

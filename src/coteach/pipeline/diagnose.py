@@ -9,11 +9,16 @@ import pyarrow as pa
 from msgspec import structs
 
 from coteach.auditing.auditor import LabelAuditor
+from coteach.auditing.search import SearchIndex
 from coteach.auditing.spot_check import compute_wilson_interval
 from coteach.data.dataset import Dataset, Samples, Skipped
+from coteach.errors import quote_name
 from coteach.pipeline.duplicates import Duplicates, format_duplicates_csv
+from coteach.pipeline.embed import FeatureSet
 from coteach.pipeline.evaluate import summarise_accuracy
 from coteach.pipeline.scoring import SplitScores
+from coteach.pipeline.search_index import build_search_index, rank_unlabelled
+from coteach.pipeline.seeding import count_seeds
 from coteach.storage.findings import Findings
 from coteach.storage.record import (
     MIN_RELIABILITY,
@@ -32,6 +37,7 @@ class Diagnosis:
     summary: AuditSummary
     duplicates_csv: str
     unjudged: list[Skipped]  # the readable images that `findings` lacks
+    search_index: SearchIndex | None  # None without features
 
 
 def diagnose_data(
@@ -39,6 +45,7 @@ def diagnose_data(
     auditor: LabelAuditor,
     by_split: dict[str, SplitScores],
     duplicates: Duplicates,
+    features: FeatureSet | None,
     source: FeatureSource | None,
     reference_run: str | None = None,
 ) -> Diagnosis:
@@ -83,11 +90,17 @@ def diagnose_data(
     sources = [
         dataset.splits[s].sources[row] for s, scores in by_split.items() for row in scores.rows
     ]
+    positions = dataset.divide_by_split(np.arange(dataset.used))
+    indices = np.concatenate([positions[split][judged.rows] for split, judged in by_split.items()])
+    index = build_search_index(features, indices) if features else None
+    columns["priority"] = rank_unlabelled(index.vectors if index else None, columns)
+    order = np.lexsort((-columns["priority"], -np.nan_to_num(columns["p_wrong"], nan=-1)))
+    columns = {name: values[order] for name, values in columns.items()}
     for name in [name for name, values in columns.items() if values.ndim == 2]:
         columns[name] = pa.FixedSizeListArray.from_arrays(
             columns[name].ravel(), columns[name].shape[1]
         )
-    findings = Findings.from_columns(columns, sources, dataset.classes)
+    findings = Findings.from_columns(columns, [sources[row] for row in order], dataset.classes)
     counts = {name: len(rows) for name, rows in findings.group_by_finding().items()}
     summary = structs.replace(summary, finding_counts=counts | {"leaks": summary.leaked_images})
     return Diagnosis(
@@ -95,6 +108,7 @@ def diagnose_data(
         summary,
         format_duplicates_csv(dataset, duplicates),
         _list_unjudged(dataset, by_split),
+        index.reorder_rows(order) if index else None,
     )
 
 
@@ -105,7 +119,9 @@ def _list_unjudged(dataset: Dataset, by_split: dict[str, SplitScores]) -> list[S
         for row in np.setdiff1d(np.arange(len(samples)), judged):
             label = samples.labels[row]
             cause = (
-                f"no training image has the class {names[label]!r}" if label >= 0 else "unlabelled"
+                f"no training image has the class {quote_name(names[label])}"
+                if label >= 0
+                else "unlabelled"
             )
             unjudged.append(Skipped(samples.names[row], f"not judged: {cause}"))
     return unjudged
@@ -129,6 +145,7 @@ def _describe_fit(summary: AuditSummary, auditor: LabelAuditor, dataset: Dataset
     ]
     return structs.replace(
         summary,
+        seeded=count_seeds(auditor, dataset),
         noise_interval=auditor.noise_interval_[1:],
         class_reliability=[round(float(value), 3) for value in auditor.class_reliability_],
         class_faults=faults,
@@ -164,6 +181,10 @@ def _build_columns(
     samples, (rows, scores, is_unfamiliar, _, embeddings) = dataset.splits[split], judged
     trusted, original = samples.trusted[rows], samples.original[rows]
     is_outlier = (scores.outlier_score > auditor.config.outlier_threshold) & ~trusted
+    if count_seeds(
+        auditor, dataset
+    ):  # They are so typical that ordinary images would seem foreign.
+        is_outlier[:] = False
     is_ambiguous = np.append(auditor.class_reliability_ <= MIN_RELIABILITY, False)  # for label −1
     target_count = min(TARGET_CLASS_COUNT, len(dataset.classes))
     targets = np.argpartition(-scores.posterior, target_count - 1, axis=1)[:, :target_count]

@@ -1,4 +1,4 @@
-"""A student's job: the teacher's run again, on its own features, with one small network to train."""
+"""A student's job: the teacher's run again, on the same features, with a small network."""
 
 import time
 from collections.abc import Mapping

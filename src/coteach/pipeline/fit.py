@@ -111,7 +111,7 @@ def fit_model(
         groups = auditor.groups_ if auditor else embedding.index.find_groups(train.labels, groups)
     labels = Labels(
         class_count=len(dataset.classes),
-        training=train.labels,
+        training=analysis.training_labels,
         validation=dataset.splits["val"].labels,
         groups=groups,
         trusted=train.trusted,

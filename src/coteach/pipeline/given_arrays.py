@@ -16,7 +16,7 @@ from coteach.data.labels import ClassMatcher
 from coteach.data.listing import Listing
 from coteach.decisions.images import compute_row_digests
 from coteach.decisions.table import match_names
-from coteach.errors import CoteachError, format_names, format_parameter, summarise_error
+from coteach.errors import CoteachError, format_names, format_parameter, quote_name, summarise_error
 from coteach.files import expand_path
 
 
@@ -125,7 +125,7 @@ def _read_parquet(path: Path) -> tuple[np.ndarray, list[str] | None, list[str]]:
     for field in table.schema:
         if pa.types.is_floating(getattr(field.type, "value_type", pa.null())):
             if len(pc.unique(pc.list_value_length(table[field.name]))) > 1:
-                raise ValueError(f"the lists in column {field.name!r} differ in length")
+                raise ValueError(f"the lists in column {quote_name(field.name)} differ in length")
             return pc.list_flatten(table[field.name]).to_numpy().reshape(len(table), -1), images, []
     columns = [f.name for f in table.schema if pa.types.is_floating(f.type) and f.name not in named]
     if not columns:

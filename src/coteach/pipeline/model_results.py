@@ -38,7 +38,10 @@ def collect_model_results(
         metrics=_compute_metrics(analysis, trained),
         outlier_threshold=outliers.novelty_threshold if outliers else None,
     )
-    return replace(results, record=record)
+    if diagnosis := results.diagnosis:
+        findings = diagnosis.findings.add_model_predictions(trained.scored_split, trained.predicted)
+        diagnosis = replace(diagnosis, findings=findings)
+    return replace(results, record=record, diagnosis=diagnosis)
 
 
 def select_outlier_model(

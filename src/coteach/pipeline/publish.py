@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from coteach.auditing.archive import write_archive
+from coteach.data.dataset import DROPPED
 from coteach.data.safe_csv import format_csv
 from coteach.decisions.corrections_file import CorrectionsFile
 from coteach.files import write_atomically, write_file
@@ -13,6 +14,7 @@ from coteach.pipeline.results import RunResults
 from coteach.report.page import render_report
 from coteach.storage import schema
 from coteach.storage.directory import publish_results
+from coteach.storage.dropped import write_dropped
 from coteach.storage.project import open_corrections_file, open_run_log, try_read_record
 from coteach.storage.record import AnnotatorRecord
 
@@ -37,7 +39,13 @@ def publish_run(
             write_file(staging / schema.ANNOTATORS, _format_annotators_csv(annotators))
         with write_atomically(staging / schema.SAMPLES) as temporary_path:
             findings.write(temporary_path)
-        report = render_report(directory, record, findings, epochs, results.skipped)
+        if index := diagnosis.search_index:
+            write_archive(staging / schema.SEARCH_INDEX, index)
+        rows = analysis.dataset.listing.rows
+        if dropped := {row.name: row.source for row in rows if row.problem == DROPPED}:
+            write_dropped(staging / schema.DROPPED, dropped)
+        layout = index.layout if index else None
+        report = render_report(directory, record, findings, epochs, results.skipped, layout)
         write_file(staging / schema.REPORT, report)
     write_file(staging / schema.RECORD, record.format_json())
     if (decisions := analysis.prepared.decisions).resolution.latest:

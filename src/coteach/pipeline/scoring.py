@@ -7,10 +7,11 @@ import numpy as np
 
 from coteach.auditing.arrays import encode_one_hot
 from coteach.auditing.auditor import LabelAuditor
+from coteach.auditing.embedding import fit_embedder
 from coteach.auditing.fitted import SampleScores
 from coteach.auditing.neighbours import find_neighbours
 from coteach.auditing.outliers import compute_drift, find_unfamiliar_rows
-from coteach.auditing.reranking import fit_embedding
+from coteach.auditing.reranking import EMBEDDING_WIDTH
 from coteach.data.dataset import Dataset
 from coteach.pipeline.embed import FeatureSet
 from coteach.storage.record import SplitSummary
@@ -38,7 +39,7 @@ def score_splits(
     result = {}
     for split, samples in dataset.splits.items():
         if is_fitted and split == "train":
-            result[split] = _collect_fitted_scores(auditor, features)
+            result[split] = _collect_fitted_scores(auditor, features, samples.labels >= 0)
             continue
         # A download's unlabelled test images are no part of an audit, but a new batch's are.
         is_judged = (samples.labels < len(dataset.classes)) & (
@@ -57,16 +58,23 @@ def score_splits(
                 is_unfamiliar |= find_unfamiliar_rows(scores.outlier_score, neighbours)
             result[split] = SplitScores(rows, scores, is_unfamiliar, summary)
     if features and result:
-        embed_features = fit_embedding(max(features.features.values(), key=len))
+        embedder = fit_embedder(max(features.features.values(), key=len), EMBEDDING_WIDTH)
         for split, judged in result.items():
-            embeddings = embed_features(features.features[split])[judged.rows]
+            embeddings = embedder.embed_features(features.features[split])[judged.rows]
             result[split] = judged._replace(embeddings=embeddings)
     return result
 
 
-def _collect_fitted_scores(auditor: LabelAuditor, features: FeatureSet | None) -> SplitScores:
+def _collect_fitted_scores(
+    auditor: LabelAuditor, features: FeatureSet | None, is_labelled: np.ndarray
+) -> SplitScores:
+    """The auditor may have been given labels from the class names for unlabelled rows."""
     rows, outlier_scores = np.arange(len(auditor.p_wrong_)), auditor.outlier_score_
-    verdicts = auditor.p_wrong_, auditor.suspect_, auditor.suggested_, auditor.predicted_
+    p_wrong, suspect = (
+        np.where(is_labelled, auditor.p_wrong_, np.nan),
+        auditor.suspect_ & is_labelled,
+    )
+    verdicts = p_wrong, suspect, auditor.suggested_, auditor.held_out_predicted_
     scores = SampleScores(*verdicts, outlier_scores, auditor.posterior_, np.full(len(rows), -1))
     is_unfamiliar = np.zeros(len(rows), bool)
     if features:

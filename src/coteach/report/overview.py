@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from coteach.auditing.spot_check import compute_wilson_interval
 from coteach.report.summary import (
     NOISY_ACCURACY_CAVEAT,
     WEAK_AUDIT_ADVICE,
@@ -26,12 +27,21 @@ class Accuracy(NamedTuple):
     score_source: str
     is_score_separate: bool = False  # whether `score` and `value` are of different predictions
 
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        count = self.score.count
+        return (
+            None
+            if self.is_score_separate
+            else compute_wilson_interval(self.value * count, count)[1:]
+        )
+
 
 class Step(NamedTuple):
     text: str
     command: str = ""
     anchor: str = ""  # the id of the section that has the details
-    is_spot_check: bool = False
+    kind: str = ""  # a CSS class, by which a step is hidden once it is done
 
 
 def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
@@ -49,12 +59,12 @@ def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
             )
         source = f"the model on {images}"
         return Accuracy("Model accuracy", score.accuracy, f"on {images}", caveat, score, source)
-    if not (score := audit.held_out_score):
+    if not (score := audit.held_out_score) or not audit.has_labels:
         return None
-    predictions = "the reference run's" if audit.reference_run else "the audit's held-out"
-    source = f"{predictions} predictions against the noisy labels"
+    predictor = "the reference run" if audit.reference_run else "a model that has not seen them"
+    source = f"{predictor}, against the labels as given"
     if metrics and metrics.validated_on == "held-out labels":
-        value, description = metrics.validation_accuracy, "on held-out noisy labels"
+        value, description = metrics.validation_accuracy, "on images kept out of training"
         return Accuracy(
             "Model accuracy",
             value,
@@ -64,16 +74,16 @@ def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
             source,
             is_score_separate=True,
         )
-    description = f"of noisy labels match {predictions} predictions"
+    description = f"of the labels are matched by {predictor}"
     caveat = NOISY_ACCURACY_CAVEAT * audit.informed
-    return Accuracy("Held-out accuracy", score.accuracy, description, caveat, score, source)
+    return Accuracy("Accuracy", score.accuracy, description, caveat, score, source)
 
 
 def list_warnings(record: Record, audit: AuditSummary) -> list[str]:
     """Return the caveats that affect the interpretation of the first screen's metrics."""
     warnings = []
     if audit.has_noise_estimate and is_audit_weak(audit):
-        warnings.append("The audit is weak: many suspects will be right labels.")
+        warnings.append("The check of the labels is weak: many suspects will be right labels.")
     if drifted := [name for name, split in audit.splits.items() if split.has_drifted]:
         subject = "new" if audit.reference_run else " and ".join(drifted)
         warnings.append(f"The {subject} images differ from the training ones.")
@@ -104,18 +114,15 @@ def list_next_steps(directory: Path, record: Record, audit: AuditSummary) -> lis
     else:
         subject = "the other findings" * any(counts.values())
     if subject and has_images:
-        steps.append(Step(f"Review {subject}:", format_command("review", directory)))
+        kind = "review-step" * bool(suspect_count)
+        steps.append(Step(f"Review {subject}:", format_command("review", directory), kind=kind))
     elif subject:
         steps.append(Step(f"Review {subject}, listed in {schema.LABELS}."))
     elif audit.informed and not steps:
         steps.append(Step("No label needs review."))
     if has_images and audit.has_labels:
-        flag = f"--spot-check={SPOT_CHECK_SIZE}"
-        if subject:
-            steps.append(Step("To measure the true rates, add", flag, is_spot_check=True))
-        else:
-            command = format_command("review", directory, flag)
-            steps.append(Step("Measure the true rates:", command, is_spot_check=True))
+        command = format_command("review", directory, f"--spot-check={SPOT_CHECK_SIZE}")
+        steps.append(Step("Measure the true rates:", command, kind="spot-check-step"))
     if record.model and audit.informed and not subject:
         steps.append(Step("Use the model:", f"{format_command('predict', directory)} IMAGES"))
     return steps[:MAX_STEP_COUNT]

@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from coteach.auditing.layout import Layout
 from coteach.auditing.spot_check import SpotCheck
 from coteach.data.dataset import Skipped
 from coteach.data.images import make_thumbnail
@@ -16,7 +17,9 @@ from coteach.errors import UnreadableImageError
 from coteach.files import write_file
 from coteach.parallel import map_ordered
 from coteach.report import charts, classes, overview, summary
+from coteach.report.map_image import draw_maps
 from coteach.report.markup import templates
+from coteach.report.names import abbreviate_names
 from coteach.storage import schema
 from coteach.storage.findings import Findings
 from coteach.storage.record import Record
@@ -26,7 +29,9 @@ MAX_SUSPECTS, MAX_EXAMPLES, MAX_CLASSES, MAX_PAIRS, MAX_SKIPPED = 48, 12, 20, 12
 WORST_CLASS_COUNT = 3
 
 # Users' text is escaped, so it cannot match. Reports of earlier releases have this `</h1>` too.
-_SPOT_CHECK_SLOT = re.compile(rb'</h1>(<section id="spot-check".*?</section>)?', re.DOTALL)
+_STATUS_SLOT = re.compile(
+    rb'</h1>(\s*<section id="(spot-check|progress)".*?</section>)*', re.DOTALL
+)
 
 
 def render_report(
@@ -35,6 +40,7 @@ def render_report(
     findings: Findings,
     history: Sequence[dict[str, Any]],
     skipped: Sequence[Skipped],
+    layout: Layout | None = None,
 ) -> str:
     audit, metrics = record.audit, record.metrics
     assert audit is not None
@@ -50,6 +56,9 @@ def render_report(
         warnings=overview.list_warnings(record, audit),
         noise_interval=summary.format_noise_interval(audit),
         accuracy=accuracy,
+        short_names=abbreviate_names(row.name for row in class_rows),
+        maps=draw_maps(layout, findings) if layout else None,
+        features=summary.format_features(record, is_detailed=True),
         noisiest=classes.select_noisiest(class_rows, WORST_CLASS_COUNT),
         least_accurate=classes.select_least_accurate(class_rows, WORST_CLASS_COUNT),
         steps=overview.list_next_steps(directory, record, audit),
@@ -72,16 +81,24 @@ def render_report(
     )
 
 
-def write_spot_check(directory: Path, check: SpotCheck | None, notice: str | None) -> None:
-    """Insert `check` into the run's report, or remove its section if it is None. `notice` is shown
-    for an unfinished check. The rest is not rendered again, because the source images of its
-    thumbnails may have moved."""
+class ReviewStatus(NamedTuple):
+    """What has happened since the run."""
+
+    check: SpotCheck | None
+    notice: str | None  # for an unfinished check
+    decided_count: int
+    open_suspect_count: int
+
+
+def write_review_status(directory: Path, status: ReviewStatus | None) -> None:
+    """Insert `status` into the run's report, or remove its sections if it is None. The rest is not
+    rendered again, because the source images of its thumbnails may have moved."""
     if not (path := directory / schema.REPORT).is_file():
         return
-    template = templates.get_template("spot_check.html")
-    section = template.render(check=check, notice=notice) if check else ""
+    template = templates.get_template("review_status.html")
+    section = template.render(status._asdict()).strip() if status else ""
     content = path.read_bytes()
-    updated = _SPOT_CHECK_SLOT.sub(lambda _: f"</h1>{section}".encode(), content, count=1)
+    updated = _STATUS_SLOT.sub(lambda _: f"</h1>{section}".encode(), content, count=1)
     if updated != content:
         write_file(path, updated)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from coteach.auditing.spot_check import Interval, SpotCheck
 from coteach.config.readouts import OUTPUT
 from coteach.config.settings import BACKBONE_TITLES
-from coteach.errors import format_names
+from coteach.errors import format_names, quote_name
 from coteach.shell import join_command
 from coteach.storage import schema
 from coteach.storage.locations import find_data_path
@@ -62,11 +62,18 @@ def list_unreliable_classes(record: Record) -> list[str]:
 
 
 def _format_audit(audit: AuditSummary) -> list[str]:
+    if audit.seeded:
+        return [
+            f"Some classes have few labels, so {format_count(audit.seeded, 'image')} that match "
+            "the class names stand in, model-labelled. Noise and accuracy are not estimated yet."
+        ]
     if not audit.has_labels:
         return []
-    source = "The reference run's" if audit.reference_run else "The audit's held-out"
-    agreement = f"{source} predictions match {audit.held_out_accuracy:.1%} of the noisy labels" + (
-        f" (balanced {score.balanced_accuracy:.1%})." if (score := audit.held_out_score) else "."
+    source = "The reference run" if audit.reference_run else "A model that has not seen them"
+    agreement = f"{source} matches {audit.held_out_accuracy:.1%} of the labels" + (
+        f" ({score.balanced_accuracy:.1%} as a mean of the classes)."
+        if (score := audit.held_out_score)
+        else "."
     )
     found = (
         f"About {audit.noise_rate:.1%} of the labels look wrong{format_noise_interval(audit)}; "
@@ -75,7 +82,7 @@ def _format_audit(audit: AuditSummary) -> list[str]:
     if not audit.informed:
         return [
             agreement,
-            "No label could be judged: the backbone cannot tell these classes apart, or there are "
+            "No label could be judged: the model cannot tell these classes apart, or there are "
             f"too few images. Try {WEAK_AUDIT_ADVICE}.",
         ]
     if is_audit_weak(audit):
@@ -121,7 +128,7 @@ def _format_balanced_accuracy(metrics: Metrics) -> list[str]:
     if not (metrics.score and metrics.scored_split):
         return []
     return [
-        f"Balanced accuracy on the {metrics.scored_split} split"
+        f"As a mean of the classes, on the {metrics.scored_split} split"
         f"{', without leaks' if metrics.leaks else ''}: {metrics.score.balanced_accuracy:.1%}."
     ]
 
@@ -130,7 +137,7 @@ def format_annotators(record: Record, limit: int) -> list[str]:
     """Return a line for each of the `limit` least accurate annotators."""
     annotators = record.audit.annotators if record.audit and record.audit.informed else []
     lines = [
-        f"Annotator {a.name!r}: {Interval(a.accuracy, *a.interval)} "
+        f"Annotator {quote_name(a.name)}: {Interval(a.accuracy, *a.interval)} "
         f"of {format_count(a.votes, 'label')} right"
         + (f"; most often {a.format_confusions()}." if a.confusions else ".")
         for a in annotators[:limit]
@@ -194,18 +201,19 @@ def format_class_faults(record: Record, limit: int) -> list[str]:
     if not (audit := record.audit) or not audit.informed:
         return []
     lines = [
-        f"The features cannot tell {fault.label!r} from {fault.other!r} "
+        f"The model cannot tell {quote_name(fault.label)} from {quote_name(fault.other)} "
         f"({format_count(fault.count, 'image')}). Mistakes between them are not in the estimate. "
-        f"Are they one class? If so, rename {fault.label!r} to {fault.other!r}."
+        f"Are they one class? If so, rename {quote_name(fault.label)} to {quote_name(fault.other)}."
         if fault.kind == "same"
-        else f"{format_count(fault.count, 'image')} labelled {fault.label!r} look like "
-        f"{fault.other!r}. Review them together, with that pair as the page's filter."
+        else f"{format_count(fault.count, 'image')} labelled {quote_name(fault.label)} look like "
+        f"{quote_name(fault.other)}. Review them together, with that pair as the page's filter."
         for fault in audit.class_faults[:limit]
     ]
     if (rest := len(audit.class_faults) - limit) > 0:
         lines.append(f"{schema.RECORD} lists {format_count(rest, 'more pair')} of classes.")
     lines[:0] = [
-        f"The images labelled {label!r} match the name {other!r} better than their own. If the "
+        f"The images labelled {quote_name(label)} match the name {quote_name(other)} better than "
+        "their own. If the "
         "names are swapped, rename the classes; no image was flagged for this."
         for label, other in audit.name_matches.items()
     ]
@@ -224,7 +232,9 @@ def _format_accuracy(metrics: Metrics) -> list[str]:
     )
     if not (split := metrics.scored_split):
         is_held_out = metrics.validated_on == "held-out labels"
-        return [f"Accuracy on held-out noisy labels: {accuracy:.1%}."] * is_held_out
+        return [
+            f"Accuracy on images kept out of training, against their given labels: {accuracy:.1%}."
+        ] * is_held_out
     if not (leaks := metrics.leaks):
         accuracy = metrics.score.accuracy if metrics.score else accuracy
         return [f"Accuracy on the {split} split: {accuracy:.1%}."]
@@ -247,15 +257,14 @@ def format_notes(record: Record) -> list[str]:
     if audit:
         counts += [
             (audit.reviewed, "With a reviewed label"),
-            (audit.unfamiliar, "In a block unlike the rest, where relabel applies no suggestion"),
+            (audit.unfamiliar, "In a group unlike the rest, where relabel applies no suggestion"),
         ]
     lines = [f"{text}: {format_count(count, 'image')}." for count, text in counts if count]
     lines += _format_findings(audit) if audit else []
-    lines += _format_features(record)
     if audit and audit.is_instance_dependent:
         lines.append("Mistakes fall mostly on images that resemble another class, as people's do.")
     for name, spellings in list(data.merged_spellings.items())[:10]:
-        lines.append(f"Merged into the class {name!r}: {format_names(spellings)}.")
+        lines.append(f"Merged into the class {quote_name(name)}: {format_names(spellings)}.")
     if data.unseen_classes:
         treatment = "counted as errors" if record.model else "and so not judged"
         lines.append(f"Classes not in training, {treatment}: {format_names(data.unseen_classes)}.")
@@ -268,7 +277,7 @@ def format_notes(record: Record) -> list[str]:
     return lines
 
 
-def _format_features(record: Record) -> list[str]:
+def format_features(record: Record, is_detailed: bool) -> list[str]:
     """Return one sentence on the plan of the features."""
     source = record.audit.features if record.audit else None
     if not source and (record.settings["finetune"] or not record.architecture):
@@ -279,7 +288,7 @@ def _format_features(record: Record) -> list[str]:
         else (record.architecture, record.preprocessing.size)
     )
     parts = [f"{BACKBONE_TITLES.get(name, name)} at {record.first_pass_size or size} pixels"]
-    if record.readouts != (OUTPUT,):
+    if is_detailed and record.readouts != (OUTPUT,):
         parts[0] += f" (readouts {', '.join(record.readouts)})"
     if record.is_adapted:
         parts[0] += ", with upper blocks that were adapted to these images"
@@ -291,7 +300,7 @@ def _format_features(record: Record) -> list[str]:
         )
     if record.class_name_share or (record.model and record.model.has_prior):
         parts.append("the meaning of the class names")
-    return [f"Features: {'; '.join(parts)}."]
+    return [f"Built on pretrained networks: {'; '.join(parts)}."]
 
 
 def _format_decisions(record: Record) -> list[str]:
@@ -304,11 +313,15 @@ def _format_decisions(record: Record) -> list[str]:
         )
     outdated = data.outdated_decisions
     examples = format_names(outdated, 3)
-    reasons = {f"that answered other labels or classes ({examples})": len(outdated)}
+    reasons = {
+        f"whose image has been given another label since, or whose class is gone ({examples})": len(
+            outdated
+        )
+    }
     if summary:
         changed = summary.changed_images
         reasons[f"whose image has changed ({format_names(changed, 3)})"] = len(changed)
-        reasons["on other labels of these images"] = summary.other_task_count
+        reasons["made for another set of labels on these images"] = summary.other_task_count
         reasons["on images that are not in this data"] = summary.absent_count
     if total := sum(reasons.values()):
         details = "; ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
@@ -330,13 +343,13 @@ def format_opening(record: Record) -> str:
 
 
 def format_summary(directory: Path, record: Record, check: SpotCheck | None) -> str:
-    directory = shorten_path(directory)
+    directory, audit = shorten_path(directory), record.audit
     locations = [f"The run:    {directory}"]
     if record.audit:
         locations.append(f"The report: {directory / schema.REPORT}")
     if record.distillation:
         locations.append(f"Next:       {format_command('export', directory)}")
-    elif record.audit and record.audit.total_suspect_count and record.data.has_images:
+    elif audit and (audit.total_suspect_count or audit.unlabelled) and record.data.has_images:
         locations.append(f"Next:       {format_command('review', directory)}")
     elif record.model:
         locations.append(f"Next:       {format_command('predict', directory)} IMAGES")
@@ -345,7 +358,7 @@ def format_summary(directory: Path, record: Record, check: SpotCheck | None) -> 
         format_distillation(record.distillation) if record.distillation else [],
         format_class_faults(record, SUMMARY_FAULT_COUNT),
         format_annotators(record, SUMMARY_FAULT_COUNT),
-        format_notes(record),
+        [*format_notes(record), *format_features(record, is_detailed=False)],
         locations,
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -372,7 +385,10 @@ def format_distillation(summary: DistillationSummary) -> list[str]:
             f"{100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})."
         )
         if is_held_out:
-            lines.append(f"The teacher's accuracy is cross-validated. {NOISY_ACCURACY_CAVEAT}")
+            lines.append(
+                "Held-out images are kept out of training; the teacher is refitted without them. "
+                f"{NOISY_ACCURACY_CAVEAT}"
+            )
     if summary.unlabelled_count:
         lines.append(
             f"The teacher labelled {format_count(summary.unlabelled_count, 'more image')}."
@@ -385,8 +401,9 @@ def format_spot_check(check: SpotCheck | None) -> list[str]:
         return []
     return [
         f"From a spot check of {format_count(check.images, 'random image')}:",
-        f"  true accuracy  {check.accuracy}, for the audit's held-out predictions",
+        f"  true accuracy  {check.accuracy}, on images that a model has not trained on",
         f"  wrong labels   {check.noise_rate}",
+        "Quote these two: a person checked them. The other figures rest on unchecked labels.",
     ]
 
 

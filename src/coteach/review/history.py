@@ -16,11 +16,12 @@ def search_history(session: Session, text: str, limit: int) -> dict[str, Any]:
     if session.is_sampling:
         decisions = [d for d in decisions if d.source == SPOT_CHECK]
     find_name = functools.cache(lambda name: name and labels.names[labels.find_class(name)])
+    dropped_rows = {name: row for row, name in enumerate(session.dropped, len(session.findings))}
 
     def describe_decision(d: Decision) -> dict[str, Any]:
         return {
             "image": d.image,
-            "row": labels.row_by_name.get(d.image),
+            "row": labels.row_by_name.get(d.image, dropped_rows.get(d.image)),
             "given": d.renamed_class or find_name(d.answered) or None,
             "action": d.action,
             "label": d.label if d.renamed_class else find_name(d.verdict[1]),
@@ -31,7 +32,9 @@ def search_history(session: Session, text: str, limit: int) -> dict[str, Any]:
         }
 
     def is_match(d: Decision) -> bool:
-        action = "renamed" if d.renamed_class else "dropped" if d.action == "drop" else ""
+        is_kept = find_name(d.verdict[1]) == find_name(d.answered)
+        action = "dropped" if d.action == "drop" else "kept" if is_kept else "changed"
+        action = "renamed" if d.renamed_class else action
         fields = d.image, d.answered, d.label, find_name(d.verdict[1]), action, d.source
         searched = " ".join(map(fold_text, fields))
         return all(word in searched for word in words)

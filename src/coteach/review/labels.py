@@ -2,11 +2,17 @@
 
 import numpy as np
 
-from coteach.data.labels import ClassMatcher
+from coteach.data.labels import ClassMatcher, parse_label_cell
 from coteach.decisions.editor import DecisionEditor
+from coteach.errors import CoteachError, quote_name
 from coteach.storage.findings import Findings
 
 NO_LABEL, DROPPED = -1, -2
+
+
+def check_class_name(name: str) -> None:
+    if parse_label_cell(name) != [name] or name.lower() == "drop":
+        raise CoteachError(f"{quote_name(name)} cannot be the name of a class")
 
 
 class CurrentLabels:

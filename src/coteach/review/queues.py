@@ -5,19 +5,17 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
-from scipy import special
 
-from coteach.report.summary import count_findings
 from coteach.review.labels import DROPPED, CurrentLabels
 from coteach.review.ranking import Ranking
 from coteach.storage.findings import Findings
-from coteach.storage.record import AuditSummary
 
-MIN_QUEUE_P_WRONG = 0.2  # The suspects queue includes unflagged rows down to this p_wrong.
-MAX_ITEMS = 100
+SPLITS = ("train", "val", "test")
+MAX_ITEMS, MAX_MATCHES = 100, 480
 RANKED_QUEUES = ("suspects", "all")
 SET_QUEUES = ("conflicts", "leaks")
-BROWSING_QUEUES = ("typical", "atypical")
+FOUND_QUEUES = ("similar", "search", "selection")
+BROWSING_QUEUES = ("typical", "atypical", *FOUND_QUEUES)
 
 
 class Query(Struct, frozen=True):
@@ -26,6 +24,7 @@ class Query(Struct, frozen=True):
     suggested: str | None = None
     limit: Annotated[int, Meta(ge=1, le=MAX_ITEMS)] = 1
     skipped: list[Annotated[int, Meta(ge=0)]] = []  # rows
+    rows: list[Annotated[int, Meta(ge=0)]] = []  # of the queues "skipped" and `FOUND_QUEUES`
 
 
 class Selection(NamedTuple):
@@ -44,11 +43,15 @@ class Queues:
         self._groups = findings.group_by_finding() | {"changed": np.array(changed_rows, int)}
         self._is_reviewable = ~findings["reviewed"] & (findings["label"] >= 0)
 
-    def count_images(self, audit: AuditSummary | None) -> dict[str, int]:
-        """Return the size of each queue that the audit has filled, as the report counts it."""
-        reported = count_findings(audit) if audit and audit.finding_counts else {}
-        counts = {n: reported.get(n, len(rows)) for n, rows in self._groups.items() if len(rows)}
-        return {"suspects": int(self.findings["suspect"].sum())} | counts
+    def list_queues(self) -> list[str]:
+        """Return the queues that the audit has filled."""
+        return ["suspects", *(name for name, rows in self._groups.items() if len(rows))]
+
+    def find_suspects(self) -> np.ndarray:
+        """The audit's, and the labels that decisions on similar images have made likely wrong."""
+        reranker = self.ranking.reranker
+        is_raised = (reranker.log_odds > 0) & (reranker.prior <= 0)
+        return np.asarray((self.ranking.is_suspect | is_raised) & self._is_reviewable)
 
     def build_filter_mask(self, query: Query) -> np.ndarray:
         labels, mask = self.labels, np.ones(len(self.findings), bool)
@@ -59,8 +62,11 @@ class Queues:
         return mask
 
     def select_rows(self, query: Query) -> Selection:
+        listed = np.array(query.rows, int)
+        if query.queue == "skipped":
+            return _select_pending(listed, ~self.labels.is_decided[listed], query)
         if query.queue in BROWSING_QUEUES:
-            rows = self._list_class_rows(query)
+            rows = listed if query.queue in FOUND_QUEUES else self._list_class_rows(query)
             return _select_pending(rows, np.ones(len(rows), bool), query)
         mask, is_decided = self.build_filter_mask(query), self.labels.is_decided
         if query.queue in RANKED_QUEUES:
@@ -92,8 +98,7 @@ class Queues:
     def _select_ranked(self, query: Query, mask: np.ndarray) -> Selection:
         log_odds, is_decided = self.ranking.reranker.log_odds, self.labels.is_decided
         if query.queue == "suspects":
-            is_likely = log_odds >= special.logit(MIN_QUEUE_P_WRONG)
-            mask &= is_likely | self.ranking.is_suspect | is_decided
+            mask &= self.find_suspects()
         total, pending = int(mask.sum()), mask & ~is_decided
         left = int(pending.sum())
         pending[query.skipped] = False
@@ -107,8 +112,8 @@ class Queues:
 
     def _select_sets(self, query: Query, rows: np.ndarray, mask: np.ndarray) -> Selection:
         """A conflict is pending while its labels differ and one is undecided. A leak is pending
-        while one of its training images is undecided. A leak through a group or a reference run is
-        a set of one row."""
+        while it has copies in two splits. A leak through a group or a reference run is a set of one
+        row, which is pending until it is dropped."""
         findings, labels = self.findings, self.labels.compute_labels()[rows]
         set_ids = np.where(
             findings["duplicates"][rows] >= 0, findings["duplicates"][rows], -1 - rows
@@ -120,9 +125,9 @@ class Queues:
 
         is_undecided = ~self.labels.is_decided[rows] & ~findings["reviewed"][rows]
         if query.queue == "leaks":
-            is_training = findings.is_training[rows]
-            is_pending = find_any(is_undecided & (is_training | ~find_any(is_training)[sets]))
-            is_pending &= find_any(labels != DROPPED)
+            splits = findings["split"][rows]
+            kept = sum(find_any((labels != DROPPED) & (splits == name)) for name in SPLITS)
+            is_pending = kept > (sum(find_any(splits == name) for name in SPLITS) > 1)
         else:
             largest = np.full(len(first), -1)
             np.maximum.at(largest, sets, labels)

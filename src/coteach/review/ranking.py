@@ -7,7 +7,7 @@ from coteach.auditing.reranking import Reranker
 from coteach.review.labels import NO_LABEL, CurrentLabels
 from coteach.storage.findings import Findings
 
-EXAMPLE_COUNT = 4
+EXAMPLE_COUNT, MAX_EXAMPLE_P_WRONG = 4, 0.2
 
 
 class Ranking:
@@ -68,21 +68,26 @@ class Ranking:
         centroid = self.embeddings[is_core if is_core.any() else is_member].sum(0, dtype=np.float32)
         return rows[np.argsort(-(self.embeddings[rows] @ centroid), kind="stable")]
 
-    def find_examples(self, label: int, excluded_rows: list[int]) -> list[int]:
+    def find_examples(
+        self, label: int, excluded_rows: list[int], count: int = EXAMPLE_COUNT
+    ) -> list[int]:
         """Return the most typical non-suspect rows of `label`, without near-duplicates."""
         if label < 0:
             return []
         findings, sets = self.findings, self.findings["duplicates"]
         if label not in self._typical_rows:
             rows = np.flatnonzero(self.labels.given == label)
-            rows = rows[~self.is_suspect[rows] & ~findings["outlier"][rows]]
+            rows = rows[
+                ~self.is_suspect[rows] & ~(findings["outlier"] | findings["conflict"])[rows]
+            ]
             self._typical_rows[label] = self.sort_by_typicality(label, rows)
         examples, used_sets = list[int](), set(sets[excluded_rows].tolist())
         for row in map(int, self._typical_rows[label]):
             is_repeat = row in excluded_rows or (sets[row] >= 0 and sets[row] in used_sets)
-            if not is_repeat and self.labels.get_label(row) == label:
+            is_sound = (self.get_p_wrong(row) or 0) < MAX_EXAMPLE_P_WRONG
+            if not is_repeat and is_sound and self.labels.get_label(row) == label:
                 examples.append(row)
                 used_sets.add(sets[row])
-            if len(examples) == EXAMPLE_COUNT:
+            if len(examples) == count:
                 break
         return examples

@@ -1,4 +1,4 @@
-"""Repeats a run's command in a subprocess, and compares the new run with the old one."""
+"""Repeats a run's command in a subprocess."""
 
 import itertools
 import re
@@ -73,27 +73,6 @@ def find_obstacle(record: Record) -> str | None:
     return "this audit used your own arrays, so repeat its command yourself"
 
 
-def compare_records(old: Record, new: Record) -> list[tuple[str, str, str]]:
-    """Return (name, old value, new value) for each metric that both records have."""
-    before, after = _format_metrics(old), _format_metrics(new)
-    return [(name, before[name], after[name]) for name in before if name in after]
-
-
-def _format_metrics(record: Record) -> dict[str, str]:
-    values = {
-        "Decisions applied": f"{record.data.decisions:,}",
-        "Training images": f"{record.data.images['train']:,}",
-        "Classes": f"{len(record.classes):,}",
-    }
-    if (audit := record.audit) and audit.informed:
-        values["Labels that look wrong"] = f"{audit.noise_rate:.1%}"
-        values["Suspects in training"] = f"{audit.suspects:,}"
-        values["Held-out predictions that match the labels"] = f"{audit.held_out_accuracy:.1%}"
-    if (metrics := record.metrics) and (split := metrics.scored_split) and metrics.score:
-        values[f"Accuracy on the {split} split"] = f"{metrics.score.accuracy:.1%}"
-    return values
-
-
 def _build_arguments(
     directory: Path, record: Record, locate_path: Callable[[str], str], log_path: Path | None
 ) -> list[str]:
@@ -105,6 +84,8 @@ def _build_arguments(
         features = record.audit.features if record.audit and not record.model else None
         backbone = features.backbone if features else record.settings["backbone"]
         settings["backbone"] = locate_path(backbone)
+    if settings.get("audit_backbone"):
+        settings["audit_backbone"] = locate_path(record.settings["audit_backbone"])
     if "cascade" in settings and record.cascade:
         settings["cascade"] = locate_path(record.cascade)
     if settings.get("image_directory"):

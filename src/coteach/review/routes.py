@@ -1,5 +1,7 @@
 """The page's HTTP API. Only the event loop uses the session, so it needs no lock."""
 
+import asyncio
+import contextlib
 import mimetypes
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -16,18 +18,19 @@ from starlette.staticfiles import StaticFiles
 
 from coteach.decisions.editor import Choice, SaveResult
 from coteach.errors import CoteachError, UnreadableImageError
-from coteach.review import classes, screens
+from coteach.review import classes, screens, work
+from coteach.review.changes import compare_runs
 from coteach.review.estimates import estimate_noise
 from coteach.review.history import search_history
 from coteach.review.images import SIDES
-from coteach.review.queues import Query
-from coteach.review.retraining import Retraining, compare_records
+from coteach.review.queues import MAX_MATCHES, Query
+from coteach.review.retraining import Retraining
 from coteach.review.session import Session
 from coteach.storage.findings import Findings
 from coteach.storage.migrations.images import is_placeholder
 from coteach.storage.reading import read_record
 
-MAX_BODY_BYTES = 2**23
+MAX_BODY_BYTES, REPORT_DELAY = 2**23, 1  # seconds
 STATIC_TYPES = {
     ".js": "text/javascript",
     ".css": "text/css",
@@ -60,6 +63,14 @@ class Location(Struct):
     row: Index
 
 
+class Row(Struct):
+    row: Index
+
+
+class Text(Struct):
+    text: str
+
+
 class Empty(Struct):
     pass
 
@@ -71,6 +82,7 @@ class ReviewApi:
         self.session = session
         self.retraining: Retraining | None = None
         self._changes: list[tuple[str, str, str]] = []
+        self._report_timer: asyncio.TimerHandle | None = None
 
     def create_application(self) -> Starlette:
         # Windows takes types from its registry, and a browser rejects a file of the wrong type.
@@ -79,6 +91,13 @@ class ReviewApi:
         endpoints: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {
             "screen": (Query, self._get_screen),
             "estimate": (Query, self._get_estimate),
+            "work": (Query, self._get_work),
+            "image": (Row, self._describe_row),
+            "similar": (Row, self._find_similar),
+            "search": (Text, self._search_text),
+            "prepare-search": (Empty, self._prepare_search),
+            "map": (Empty, self._get_map),
+            "add-class": (Text, self._add_class),
             "decisions": (Choices, self._save_choices),
             "revert": (Step, self._revert_step),
             "history": (Search, self._search_history),
@@ -124,6 +143,54 @@ class ReviewApi:
         inputs = self.session.collect_estimate_inputs(query)
         return inputs and await run_in_threadpool(estimate_noise, inputs)
 
+    async def _get_work(self, query: Query) -> Any:
+        return work.describe_work(self._get_open_session(), query)
+
+    async def _describe_row(self, body: Row) -> Any:
+        return screens.describe_row(self.session, body.row)
+
+    async def _find_similar(self, body: Row) -> Any:
+        finder = self._get_open_session().finder
+        return (await run_in_threadpool(finder.find_similar, body.row, MAX_MATCHES)).rows.tolist()
+
+    async def _search_text(self, body: Text) -> Any:
+        finder = self._get_open_session().finder
+        return (await run_in_threadpool(finder.search_text, body.text, MAX_MATCHES)).rows.tolist()
+
+    async def _prepare_search(self, _: Empty) -> Any:
+        """Loads the text tower. Returns the share of the images whose features were measured."""
+        finder = self._get_open_session().finder
+        await run_in_threadpool(finder.get_encoder)
+        assert finder.index.text is not None
+        return finder.index.text.measured_count / len(finder.findings)
+
+    async def _get_map(self, _: Empty) -> Any:
+        session = self._get_open_session()
+        return screens.describe_map(session, await run_in_threadpool(lambda: session.finder.layout))
+
+    def _get_open_session(self) -> Session:
+        if self.session.is_sampling:
+            raise CoteachError("a spot check hides what the model knows")
+        return self.session
+
+    async def _add_class(self, body: Text) -> Any:
+        return self.session.add_class(body.text)
+
+    def _schedule_report_update(self) -> None:
+        """A spot check's answer is written at once, and other progress in the next pause."""
+        session = self.session
+
+        def update_report() -> None:
+            with contextlib.suppress(OSError, CoteachError):  # The directory may be read-only.
+                session.update_report()
+
+        if self._report_timer:
+            self._report_timer.cancel()
+        if session.sample.get_decisions():
+            update_report()
+        else:
+            self._report_timer = asyncio.get_running_loop().call_later(REPORT_DELAY, update_report)
+
     async def _save_choices(self, body: Choices) -> Any:
         return self._describe_result(self.session.save_choices(body.choices))
 
@@ -145,6 +212,7 @@ class ReviewApi:
         return self._describe_result(self.session.save_choices(choices))
 
     def _describe_result(self, result: SaveResult) -> Any:
+        self._schedule_report_update()
         renames = self.session.store.renames
         conflicts = [
             {
@@ -161,11 +229,12 @@ class ReviewApi:
 
     async def _get_image(self, request: Request) -> Response:
         session, (run, size, row) = self.session, request.path_params.values()
-        if run != session.identity or size not in SIDES or row >= len(session.findings):
+        is_known = row < len(session.findings) + len(session.dropped)
+        if run != session.identity or size not in SIDES or not is_known:
             return PlainTextResponse("No such image.", 404)
         try:
             content, media_type = await run_in_threadpool(
-                session.locator.render_image, session.findings.get_source(row), size
+                session.locator.render_image, session.get_source(row), size
             )
         except UnreadableImageError as error:
             return PlainTextResponse(str(error).encode(errors="replace"), 404)
@@ -202,9 +271,10 @@ class ReviewApi:
             # This blocks the event loop, so that no decision is saved to the old run meanwhile.
             record = read_record(retraining.directory)
             findings = Findings.read(retraining.directory, record.classes)
-            session = Session(retraining.directory, findings, log_path=self.session.log_path)
+            old = self.session
+            session = Session(retraining.directory, findings, 0, old.log_path, old.load_encoder)
             session.prepare()
-            self._changes = compare_records(self.session.record, record)
+            self._changes = compare_runs(old, session)
             self.session = session
         return _encode_response(status | {"run": self.session.identity, "changes": self._changes})
 

@@ -1,36 +1,41 @@
 """Builds the API's responses: the run's overview, and the next images of a queue."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
+from scipy import special
 
+from coteach.auditing.layout import Layout
 from coteach.decisions.decision import SPOT_CHECK
-from coteach.review.labels import DROPPED
-from coteach.review.queues import BROWSING_QUEUES, RANKED_QUEUES, SET_QUEUES, Query, Selection
+from coteach.report.map_image import format_class_colour
+from coteach.report.names import abbreviate_names
+from coteach.review.labels import DROPPED, NO_LABEL
+from coteach.review.queues import (
+    BROWSING_QUEUES,
+    MAX_ITEMS,
+    RANKED_QUEUES,
+    SET_QUEUES,
+    Query,
+    Selection,
+)
 from coteach.review.retraining import find_obstacle
 from coteach.review.session import Session
 
+MAP_EXTENT = 10_000
 MAX_SET_MEMBERS = 12  # on one screen; the rest of a set follows on the next
 MAX_DETAILED_ITEMS = 4  # A screen with more items is a grid, which shows no examples.
 
 
 def build_overview(session: Session) -> dict[str, Any]:
     labels, is_sampling = session.labels, session.is_sampling
-    pairs: dict[tuple[str, str], int] = {}
-    for *classes, count in [] if is_sampling else session.findings.count_confusions():
-        label, suggested = (labels.names[labels.final_classes[c]] for c in classes)
-        if label != suggested:
-            pairs[label, suggested] = pairs.get((label, suggested), 0) + count
+    classes = [labels.names[c] for c in labels.list_classes()]
     return {
         "run": session.identity,
         "name": session.directory.resolve().name,
-        "classes": [labels.names[c] for c in labels.list_classes()],
+        "classes": classes,
+        "short_names": list(abbreviate_names(classes).items()),
         "renames": session.store.renames,
-        "queues": {SPOT_CHECK: len(session.sample_rows)}
-        if is_sampling
-        else session.queues.count_images(session.record.audit),
-        "pairs": [(*pair, count) for pair, count in pairs.items()],
+        "queues": [SPOT_CHECK] if is_sampling else session.queues.list_queues(),
         "is_sampling": is_sampling,
         "spot_check_notice": None if is_sampling else session.sample.describe_interruption(),
         "retrain_obstacle": find_obstacle(session.record),
@@ -46,11 +51,35 @@ def build_screen(session: Session, query: Query) -> dict[str, Any]:
     else:
         rows = _drop_identical_copies(session, selection.rows)
         items = [_describe_item(session, row, query) for row in rows]
-    is_suspect = session.ranking.is_suspect & session.queues.build_filter_mask(query)
-    is_suspect &= ~session.labels.is_decided
-    counted = int((is_suspect & session.is_counted).sum())
-    suspects = {"suspects": counted, "held_out_suspects": int(is_suspect.sum()) - counted}
-    return _describe_selection(session, selection, items) | suspects
+    return _describe_selection(session, selection, items)
+
+
+def describe_row(session: Session, row: int) -> dict[str, Any] | None:
+    """One image, for the zoom. Returns None for an image that was dropped before the run."""
+    if row >= len(session.findings):
+        return None
+    if session.is_sampling:
+        return _describe_image(session, row)
+    return _describe_item(session, row, Query("typical", limit=MAX_ITEMS))
+
+
+def describe_map(session: Session, layout: Layout) -> dict[str, Any]:
+    """Columns, without the dropped images. `labels` index `classes`, and −1 is no label."""
+    labels, log_odds = session.labels, session.ranking.reranker.log_odds
+    is_kept = (current := labels.compute_labels()[layout.rows]) != DROPPED
+    rows, points = layout.rows[is_kept], np.rint(MAP_EXTENT * layout.points[is_kept]).astype(int)
+    p_wrong = special.expit(log_odds[rows]) * ~labels.is_decided[rows]
+    return {
+        "rows": rows.tolist(),
+        "xs": points[:, 0].tolist(),
+        "ys": points[:, 1].tolist(),
+        "labels": current[is_kept].tolist(),
+        "percents_wrong": np.rint(100 * p_wrong).astype(int).tolist(),
+        "classes": [(name, format_class_colour(c)) for c, name in enumerate(labels.names)],
+        "extent": MAP_EXTENT,
+        "image_count": len(session.findings),
+        "sampled_count": len(layout.rows),
+    }
 
 
 def _build_spot_check_screen(session: Session, query: Query) -> dict[str, Any]:
@@ -63,9 +92,6 @@ def _build_spot_check_screen(session: Session, query: Query) -> dict[str, Any]:
         label = session.labels.get_label(item["row"])
         item["label_examples"] = session.ranking.find_examples(label, [item["row"]])
     score = None if len(pending) else session.sample.compute_score()
-    if score:
-        with contextlib.suppress(OSError):  # The run directory may be read-only.
-            session.sample.write_score(score)
     selection = Selection(rows, len(session.sample_rows), len(pending), 0)
     return _describe_selection(session, selection, items) | {
         "result": score and {"accuracy": str(score.accuracy), "noise_rate": str(score.noise_rate)}
@@ -76,7 +102,11 @@ def _describe_selection(
     session: Session, selection: Selection, items: list[dict[str, Any]]
 ) -> dict[str, Any]:
     counts = {"total": selection.total, "left": selection.left, "skipped": selection.skipped}
-    return counts | {"items": items, "renames": session.store.renames}
+    return counts | {
+        "items": items,
+        "class_count": len(session.labels.list_classes()),
+        "renames": session.store.renames,
+    }
 
 
 def _drop_identical_copies(session: Session, rows: list[int]) -> list[int]:
@@ -121,6 +151,7 @@ def _describe_item(session: Session, row: int, query: Query) -> dict[str, Any]:
         # Whether the suggestion is a tile's default choice.
         "is_expected_wrong": bool(is_expected_wrong) and query.queue not in BROWSING_QUEUES,
         "p_wrong": p_wrong if audit and audit.informed else None,
+        "confidence": findings.get_cell("p_suggested", row) if label == NO_LABEL else None,
         "earlier_decision": earlier and (earlier.verdict[1] or earlier.action),
     }
     item |= {
@@ -138,7 +169,7 @@ def _describe_set(session: Session, row: int, queue: str) -> dict[str, Any]:
     """The members start with one per label (per split for a leak), followed by undecided ones."""
     labels, rows = session.labels, np.array(session.queues.find_duplicates(row))
     rows = rows[np.argsort(labels.is_decided[rows], kind="stable")]
-    keys = session.findings.is_training[rows] if queue == "leaks" else labels.compute_labels()[rows]
+    keys = session.findings["split"][rows] if queue == "leaks" else labels.compute_labels()[rows]
     is_first = np.isin(np.arange(len(rows)), np.unique(keys, return_index=True)[1])
     order = np.lexsort((~session.findings.is_training[rows], labels.is_decided[rows], ~is_first))
     members = [_describe_image(session, row) for row in rows[order[:MAX_SET_MEMBERS]].tolist()]

@@ -10,18 +10,22 @@ import numpy as np
 from msgspec import structs
 
 from coteach.auditing.spot_check import SpotCheck
+from coteach.data.labels import ClassMatcher
 from coteach.data.sources import Source
 from coteach.decisions.decision import Decision
 from coteach.decisions.editor import Choice, DecisionEditor, SaveResult
 from coteach.decisions.fingerprints import add_fingerprints, may_be_same_image
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
+from coteach.report.page import ReviewStatus, write_review_status
 from coteach.review.estimates import EstimateInputs
+from coteach.review.finder import EncoderLoader, Finder
 from coteach.review.images import ImageLocator
-from coteach.review.labels import CurrentLabels
+from coteach.review.labels import CurrentLabels, check_class_name
 from coteach.review.queues import Query, Queues
 from coteach.review.ranking import Ranking
 from coteach.review.spot_check import SpotCheckSample
 from coteach.storage import schema
+from coteach.storage.dropped import read_dropped
 from coteach.storage.findings import Findings
 from coteach.storage.project import open_run_corrections
 from coteach.storage.reading import read_record
@@ -36,6 +40,7 @@ class Session:
         findings: Findings,
         sample_size: int = 0,
         log_path: Path | None = None,
+        load_encoder: EncoderLoader | None = None,
     ) -> None:
         """`log_path` replaces the log of the run's project."""
         self.directory, self.findings, self.sample_size = directory, findings, sample_size
@@ -50,6 +55,18 @@ class Session:
         self.is_sampling = sample_size > 0
         self.sample = SpotCheckSample(directory, findings, self.store)
         self.locator = ImageLocator(directory, self.record)
+        self.load_encoder, self.finder = load_encoder, Finder(directory, findings, load_encoder)
+        self._new_classes: set[str] = set()  # which no decision need name yet
+
+    @functools.cached_property
+    def dropped(self) -> dict[str, Source]:
+        """The images that were dropped before the run. Their rows follow those of `findings`."""
+        return read_dropped(self.directory / schema.DROPPED, self.findings.locate_path)
+
+    def get_source(self, row: int) -> Source:
+        if row < len(self.findings):
+            return self.findings.get_source(row)
+        return list(self.dropped.values())[row - len(self.findings)]
 
     @functools.cached_property
     def labels(self) -> CurrentLabels:
@@ -95,9 +112,23 @@ class Session:
         if self.labels.refresh():
             self.ranking.update()
 
+    def add_class(self, name: str) -> str:
+        """Allow `name` in choices. Returns it, or the class of which it is another spelling."""
+        check_class_name(name := " ".join(name.split()))
+        renames = self.store.renames
+        if known := ClassMatcher([*self.labels.names, *renames, *self._new_classes]).find_class(
+            name
+        ):
+            return renames.get(known, known)
+        self._new_classes.add(name)
+        return name
+
     def save_choices(self, choices: Sequence[Choice]) -> SaveResult:
         self.refresh()
-        known, renames = {*self.labels.names, *self.store.renames}, self.store.renames
+        known, renames = (
+            {*self.labels.names, *self.store.renames, *self._new_classes},
+            self.store.renames,
+        )
         # A decision names a class as the data does, so that it outlasts the withdrawal of a rename.
         images = self.file.images
         data_names = {renames[name]: name for name in images.matcher.classes if name in renames}
@@ -117,7 +148,7 @@ class Session:
             if choice.renamed_class:
                 return choice
             if choice.action == "label" and choice.label not in known:
-                raise CoteachError(f"{choice.label!r} is not a class of this run")
+                raise CoteachError(f"{quote_name(choice.label)} is not a class of this run")
             label = find_stored_label(choice) if choice.action == "label" else ""
             row, shown = self.labels.row_by_name.get(choice.image), None
             if self.is_sampling and row is not None:
@@ -141,10 +172,21 @@ class Session:
     def score_spot_check(self) -> SpotCheck | None:
         return self.sample.compute_score()
 
+    def update_report(self) -> None:
+        self.refresh()
+        check, is_decided = self.score_spot_check(), self.labels.is_decided
+        status = ReviewStatus(
+            check,
+            self.sample.describe_interruption() if check else None,
+            int((is_decided & ~self.findings["reviewed"]).sum()),
+            self.queues.select_rows(Query()).left,
+        )
+        write_review_status(self.directory, status)
+
     def collect_estimate_inputs(self, query: Query) -> EstimateInputs | None:
         """Return the inputs of `estimate_noise`, or None if the run has no estimate to show."""
         audit, labels, findings = self.record.audit, self.labels, self.findings
-        if self.is_sampling or not (audit and audit.informed and self.is_counted.any()):
+        if self.is_sampling or not (audit and audit.has_noise_estimate and self.is_counted.any()):
             return None
         verdicts, rows = np.full(len(findings), np.nan), list(labels.decided)
         verdicts[rows] = labels.given[rows] != list(labels.decided.values())

@@ -1,5 +1,6 @@
 """A spot check's random sample, its score, and its completion status."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,6 @@ from coteach.auditing.spot_check import SpotCheck, score_spot_check, shuffle_by_
 from coteach.data.labels import ClassMatcher
 from coteach.decisions.decision import SPOT_CHECK, Decision
 from coteach.decisions.editor import DecisionEditor
-from coteach.report.page import write_spot_check
 from coteach.report.summary import format_command
 from coteach.storage.findings import Findings
 
@@ -24,18 +24,21 @@ class SpotCheckSample:
     def draw_rows(self, size: int) -> np.ndarray:
         """Return the sample's rows: the decided ones, and then others in a random order. That
         order depends on the images' content alone, so a later run continues the same sample."""
-        findings, images, decisions = self.findings, self.store.file.images, self.get_decisions()
-        names = findings.table["image"].to_pylist()
-        dropped = sorted({d.image for d in decisions.values()} - set(names))
-        is_eligible = np.r_[
-            (findings["original"] >= 0) & findings.is_training, np.ones(len(dropped), bool)
-        ]
-        is_decided = np.array([name in decisions for name in (*names, *dropped)], bool)
-        digests = [images.digests[images.row_by_name[name]].hex() for name in (*names, *dropped)]
-        order = np.array(shuffle_by_name(digests))
-        order = order[np.argsort(~is_decided[order], kind="stable")]
-        sample = order[is_eligible[order]][:size]
-        return sample[sample < len(names)]
+        findings, decisions = self.findings, self.get_decisions()
+        rows = findings.find_rows(decisions)
+        is_eligible = (findings["original"] >= 0) & findings.is_training
+        # A sampled image that an earlier run's decision dropped still takes its place.
+        names = set(findings.table["image"].take(rows).to_pylist())
+        size -= len({d.image for d in decisions.values()} - names)
+        order = self._order[is_eligible[self._order]]
+        return order[np.argsort(~np.isin(order, rows), kind="stable")][: max(size, 0)]
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        images, names = self.store.file.images, self.findings.table["image"].to_pylist()
+        return np.array(
+            shuffle_by_name([images.digests[images.row_by_name[n]].hex() for n in names])
+        )
 
     def find_pending(self, rows: np.ndarray) -> np.ndarray:
         return rows[~np.isin(rows, self.findings.find_rows(self.get_decisions()))]
@@ -63,12 +66,6 @@ class SpotCheckSample:
             [find_final_name(d.shown or d.answered) or None for d in sample],
             [find_final_name(name) or None for name in predicted],
         )
-
-    def update_report(self) -> None:
-        self.write_score(self.compute_score())
-
-    def write_score(self, check: SpotCheck | None) -> None:
-        write_spot_check(self.directory, check, self.describe_interruption() if check else None)
 
     def describe_interruption(self) -> str | None:
         """Return a notice if the most recent spot check has pending images, or else None."""

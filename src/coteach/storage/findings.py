@@ -1,6 +1,8 @@
-"""What the audit found, a row for each image that it judged, most suspect first."""
+"""What the audit found, a row for each image that it judged, most suspect first. Unlabelled
+images follow, by priority."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,8 @@ LABELS_COLUMNS = (
     "outlier_score",
     "split",
     "ambiguous",
+    "confidence",
+    "priority",
 )
 # Classes are indices into the run's classes, and −1 is none.
 SCHEMA = pa.schema(
@@ -60,12 +64,14 @@ SCHEMA = pa.schema(
         "extent": pa.string(),
         "embedding": pa.list_(pa.int8()),  # the features' main directions, for the review page
         "ambiguous": pa.bool_(),  # the label's mistakes cannot be told from overlap
+        "priority": pa.float32(),  # for labelling; NaN for a labelled image
+        "model_predicted": pa.int32(),  # by the run's model, in the split on which it was scored
     }
 )
 # The columns that earlier versions lack.
 _DEFAULTS: dict[str, Any] = {"box": "", "split": "train", "position": -1, "unfamiliar": False}
 _DEFAULTS |= {"target_classes": None, "target_probabilities": None, "extent": "", "embedding": None}
-_DEFAULTS |= {"ambiguous": False}
+_DEFAULTS |= {"ambiguous": False, "priority": np.nan, "model_predicted": -1}
 
 
 class Finding(NamedTuple):
@@ -82,6 +88,8 @@ class Finding(NamedTuple):
         split: "train", "val" or "test".
         ambiguous: Whether the features cannot tell the class `label` from another, so that
             `p_wrong` may be too low.
+        confidence: The probability that `suggested` is the true class; NaN for an outlier.
+        priority: For an unlabelled image, from 1 for the one to label first to nearly 0; else NaN.
     """
 
     image: str
@@ -93,6 +101,19 @@ class Finding(NamedTuple):
     outlier_score: float
     split: str = "train"
     ambiguous: bool = False
+    confidence: float = math.nan
+    priority: float = math.nan
+
+
+def format_source_columns(sources: Sequence[Source]) -> dict[str, Any]:
+    columns = dict(zip(SOURCE_COLUMNS, zip(*sources, strict=True), strict=True))
+    # A path that is not valid Unicode is stored as the system spells it.
+    return columns | {"path": [path.encode(errors="surrogateescape") for path in columns["path"]]}
+
+
+def read_source(table: pa.Table, row: int, locate_path: Callable[[str], str]) -> Source:
+    path, *rest = (table[column][int(row)].as_py() for column in SOURCE_COLUMNS)
+    return Source(locate_path(path.decode(errors="surrogateescape")), *rest)
 
 
 class Findings:
@@ -105,12 +126,9 @@ class Findings:
     def from_columns(
         cls, columns: dict[str, Any], sources: Sequence[Source], classes: Sequence[str]
     ) -> "Findings":
-        columns = {"embedding": pa.nulls(len(sources))} | columns
-        columns |= dict(zip(SOURCE_COLUMNS, zip(*sources, strict=True), strict=True))
-        # A path that is not valid Unicode is stored as the system spells it.
-        columns["path"] = [path.encode(errors="surrogateescape") for path in columns["path"]]
-        order = np.argsort(-np.nan_to_num(columns["p_wrong"], nan=-1), kind="stable")
-        return cls(pa.table(columns, SCHEMA).take(order), classes)
+        """The rows keep their order."""
+        defaults = {name: pa.repeat(value, len(sources)) for name, value in _DEFAULTS.items()}
+        return cls(pa.table(defaults | columns | format_source_columns(sources), SCHEMA), classes)
 
     @classmethod
     def read(cls, directory: Path, classes: Sequence[str]) -> "Findings":
@@ -167,8 +185,14 @@ class Findings:
         return posterior
 
     def get_source(self, row: int) -> Source:
-        path, *rest = (self.get_cell(column, row) for column in SOURCE_COLUMNS)
-        return Source(self.locate_path(path.decode(errors="surrogateescape")), *rest)
+        return read_source(self.table, row, self.locate_path)
+
+    def add_model_predictions(self, split: str, predicted: np.ndarray) -> "Findings":
+        """`predicted` is by position in `split`."""
+        rows, values = np.flatnonzero(self["split"] == split), np.full(len(self), -1, np.int32)
+        values[rows] = predicted[self["position"][rows]]
+        index = SCHEMA.get_field_index("model_predicted")
+        return Findings(self.table.set_column(index, SCHEMA.field(index), [values]), self.classes)
 
     @staticmethod
     def select_rows(flags: np.ndarray, by: np.ndarray | None = None) -> np.ndarray:
@@ -202,13 +226,18 @@ class Findings:
         order = np.argsort(-counts, kind="stable")
         return [(*divmod(int(pairs[i]), len(self.classes)), int(counts[i])) for i in order]
 
+    def _get_column(self, name: str) -> list[Any]:
+        """As users see it. Every NaN is one object, so that equal rows compare as equal."""
+        if name in {"label", "suggested", "original", "predicted"}:
+            return self.get_class_names(name)
+        if name not in {"confidence", "priority"}:
+            return list(self.table[name].to_pylist())
+        values = self[name] if name == "priority" else self["p_suggested"]
+        values = np.where((self["suggested"] < 0) & (name == "confidence"), np.nan, values)
+        return [math.nan if value != value else value for value in values.tolist()]
+
     def list_findings(self) -> list[Finding]:
-        columns = [
-            self.get_class_names(name)
-            if name in {"label", "suggested"}
-            else self.table[name].to_pylist()
-            for name in LABELS_COLUMNS
-        ]
+        columns = map(self._get_column, LABELS_COLUMNS)
         return list(map(Finding._make, zip(*columns, strict=True)))
 
     def to_frame(self) -> Any:
@@ -223,11 +252,7 @@ class Findings:
             "unfamiliar",
             "votes",
         )
-        names = {"label", "suggested", "original", "predicted"}
-        columns = {
-            n: self.get_class_names(n) if n in names else self.table[n]
-            for n in (*LABELS_COLUMNS, *more)
-        }
+        columns = {name: self._get_column(name) for name in (*LABELS_COLUMNS, *more)}
         try:
             return pa.table(columns).to_pandas()
         except ImportError as error:
@@ -246,6 +271,7 @@ class Findings:
                 f"{row.outlier_score:.2f}",
                 row.split,
                 boolean_text[row.ambiguous],
+                *("" if math.isnan(v) else f"{v:.6f}" for v in (row.confidence, row.priority)),
             ]
             for row in self.list_findings()
         )

@@ -148,6 +148,7 @@ class AuditSummary(Struct, frozen=True):
     features: FeatureSource | None = None  # None if the user gave the arrays
     held_out_score: AccuracySummary | None = None  # `held_out_accuracy` in detail
     finding_counts: dict[str, int] = {}  # of `Findings.group_by_finding`, over every split
+    seeded: int = 0  # unlabelled images that the audit learned from, under their names' labels
 
     def get_noise_rates(self) -> dict[str, float]:
         rates = {name: split.noise_rate for name, split in self.splits.items()}
@@ -155,10 +156,9 @@ class AuditSummary(Struct, frozen=True):
 
     @property
     def has_labels(self) -> bool:
-        """False for a batch of unlabelled images."""
-        return not self.reference_run or self.unlabelled < sum(
-            split.images for split in self.splits.values()
-        )
+        """False for a batch of unlabelled images, and while the class names supply labels."""
+        image_count = sum(split.images for split in self.splits.values())
+        return self.unlabelled < image_count if self.reference_run else not self.seeded
 
     @property
     def has_noise_estimate(self) -> bool:

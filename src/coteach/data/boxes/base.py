@@ -6,7 +6,7 @@ from typing import NamedTuple
 from coteach.data.labels import ClassMatcher
 from coteach.data.sources.paths import DataPath
 from coteach.data.splits import find_split
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 PROBE_COUNT = 40  # files that are read to detect a format
 
@@ -54,7 +54,7 @@ def find_path_split(name: str, default: str = "train") -> str:
 
 def find_class_code[Code](codes: Mapping[str, Code], label: str, path: DataPath) -> Code:
     if (name := ClassMatcher(codes).find_class(label)) is None:
-        raise CoteachError(f"{path} has no number for the class {label!r}")
+        raise CoteachError(f"{path} has no number for the class {quote_name(label)}")
     return codes[name]
 
 
@@ -74,7 +74,8 @@ def check_distinct_names(classes: Iterable[tuple[Hashable, str]], path: object) 
     build_mapping(
         ((name, code) for code, name in classes),
         lambda name, first, second: (
-            f"{path} gives the name {name!r} to the class ids {first!r} and {second!r}; "
+            f"{path} gives the name {quote_name(name)} to the class ids {quote_name(first)} and "
+            f"{quote_name(second)}; "
             "rename one of them"
         ),
     )

@@ -20,7 +20,7 @@ from coteach.data.locate import UPLOAD_DIRECTORY, Matches, locate_files
 from coteach.data.sources.paths import DataPath, get_relative_name, join_path
 from coteach.data.tables.text import parse_json, read_text
 from coteach.data.walk import Tree
-from coteach.errors import CoteachError, summarise_error
+from coteach.errors import CoteachError, quote_name, summarise_error
 
 # COCO publishes these beside `instances_*.json`, for the same images.
 _OTHER_TASKS = re.compile(r"caption|keypoint|panoptic|stuff")
@@ -48,8 +48,8 @@ def read_files(path: DataPath, options: ReadOptions, tree: Tree | None) -> list[
     build_mapping(
         origins,
         lambda code, first, second: (
-            f"the category id {code!r} is {first!r} in {origins[code, first]} "
-            f"but {second!r} in {origins[code, second]}"
+            f"the category id {quote_name(code)} is {quote_name(first)} in {origins[code, first]} "
+            f"but {quote_name(second)} in {origins[code, second]}"
         ),
     )
     build_mapping(
@@ -112,9 +112,14 @@ def _index_records(
             first = first_indices.setdefault(record["id"], index)
             if first != index and (not key or records[first][key] != record[key]):
                 raise CoteachError(
-                    f"{path} gives the id {record['id']!r} to both {section}[{first}] and "
+                    f"{path} gives the id {quote_name(record['id'])} to both {section}[{first}] "
+                    "and "
                     f"{section}[{index}]"
-                    + (f" ({records[first][key]!r} and {record[key]!r})" if key else "")
+                    + (
+                        f" ({quote_name(records[first][key])} and {quote_name(record[key])})"
+                        if key
+                        else ""
+                    )
                 )
     return {code: records[index] for code, index in first_indices.items()}
 
@@ -127,7 +132,8 @@ def _find_current_ids(content: Any, images: Mapping[Any, Any], path: DataPath) -
     return build_mapping(
         ((images[a["image_id"]]["file_name"], a["image_id"]) for a in content["annotations"]),
         lambda name, first, second: (
-            f"{path} annotates {name!r} twice, under the image ids {first!r} and {second!r}"
+            f"{path} annotates {quote_name(name)} twice, under the image ids {quote_name(first)} "
+            f"and {quote_name(second)}"
         ),
     )
 
@@ -144,7 +150,8 @@ def _parse_file(
         for key, section in (("image_id", images), ("category_id", classes)):
             if annotation[key] not in section:
                 raise CoteachError(
-                    f"annotations[{index}] of {path} has the undefined {key} {annotation[key]!r}"
+                    f"annotations[{index}] of {path} has the undefined {key} "
+                    f"{quote_name(annotation[key])}"
                 )
     usage = Counter(annotation["category_id"] for annotation in content["annotations"])
     check_distinct_names(((code, classes[code]) for code in usage), path)

@@ -16,7 +16,7 @@ from coteach.data.sources.paths import DataPath, get_relative_name, join_path
 from coteach.data.tables.cvat import list_images
 from coteach.data.tables.text import parse_xml
 from coteach.data.walk import Tree
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 _ATTRIBUTE = re.compile(rb"""([\w:.-]+)\s*=\s*("[^"]*"|'[^']*')""")
 
@@ -56,17 +56,19 @@ def read_files(path: DataPath, options: ReadOptions, tree: Tree | None) -> list[
     for index, (image, shape) in enumerate(shapes):
         matches, label = located[image.split].get(image.name, []), shape.get("label", "")
         if classes and label not in classes:
-            raise CoteachError(f"{export} gives {image.name!r} the undefined label {label!r}")
+            raise CoteachError(
+                f"{export} gives {quote_name(image.name)} the undefined label {quote_name(label)}"
+            )
         image_path = matches[0] if len(matches) == 1 else ""
         try:
             size = [float(image.element.get(key) or 0) for key in ("width", "height")]
             edges = _parse_edges(shape)
         except (KeyError, ValueError) as error:
             raise CoteachError(
-                f"a {shape.tag} of {image.name!r} in {export} has invalid coordinates"
+                f"a {shape.tag} of {quote_name(image.name)} in {export} has invalid coordinates"
             ) from error
         name = escape_file_name(get_relative_name(image_path, root)) if image_path else image.name
-        problem = "" if edges else f"the CVAT shape {shape.tag!r} is not supported"
+        problem = "" if edges else f"the CVAT shape {quote_name(shape.tag)} is not supported"
         boxes[image.split].append(Box(name, image_path, label, edges or [0] * 4, size, problem))
         shape_indices[image.split].append(index)
     rewrite = functools.partial(_rewrite_file, export, classes)

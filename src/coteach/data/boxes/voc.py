@@ -23,7 +23,7 @@ from coteach.data.splits import CONTAINER_NAMES, SPLITS
 from coteach.data.tables.header import is_image_name
 from coteach.data.tables.text import parse_xml
 from coteach.data.walk import Tree
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 from coteach.urls import is_url
 
 SPLIT_DIRECTORY = "ImageSets/Main"
@@ -161,7 +161,7 @@ class _SplitLists:
             if held_out and "train" in found:
                 raise CoteachError(
                     f"both {self._root / found['train']} and {self._root / found[held_out[0]]} "
-                    f"list {key!r}"
+                    f"list {quote_name(key)}"
                 )
             if found:
                 return held_out[0] if held_out else "train"

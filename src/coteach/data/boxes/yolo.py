@@ -30,7 +30,7 @@ from coteach.data.sources.paths import DataPath, get_relative_name, join_path, s
 from coteach.data.splits import SPLITS
 from coteach.data.tables.text import read_text
 from coteach.data.walk import Tree, list_entries, walk_directory
-from coteach.errors import CoteachError, format_parameter
+from coteach.errors import CoteachError, format_parameter, quote_name
 from coteach.urls import is_url
 
 CLASS_FILE = "classes.txt"
@@ -195,5 +195,6 @@ def _check_same_names(
     for code, name in other_names.items():
         if names.get(code, name) != name:
             raise CoteachError(
-                f"the class id {code} is {names[code]!r} in {path} but {name!r} in {other_path}"
+                f"the class id {code} is {quote_name(names[code])} in {path} but "
+                f"{quote_name(name)} in {other_path}"
             )

@@ -12,7 +12,7 @@ from coteach.data.sources.paths import DataPath, is_inside, join_path
 from coteach.data.tables.header import is_image_name
 from coteach.data.tables.text import read_text
 from coteach.data.walk import Tree, walk_directory
-from coteach.errors import CoteachError, summarise_error
+from coteach.errors import CoteachError, quote_name, summarise_error
 from coteach.progress import logger
 
 SPLIT_KEYS = {"test": "test", "validation": "val", "val": "val", "train": "train"}
@@ -89,7 +89,7 @@ def _index_pairs(node: Any, path: DataPath) -> dict[str, tuple[Any, Any]]:
     return build_mapping(
         ((str(key.value), (key, value)) for key, value in node.value),
         lambda key, first, second: (
-            f"{path} defines {key!r} twice, in lines {first[0].start_mark.line + 1} and "
+            f"{path} defines {quote_name(key)} twice, in lines {first[0].start_mark.line + 1} and "
             f"{second[0].start_mark.line + 1}"
         ),
     )
@@ -214,7 +214,7 @@ def list_images(configuration: Configuration) -> dict[DataPath, str]:
     splits: dict[DataPath, str] = {}
     for entry in configuration.entries:
         if not entry.path:
-            message = f"{configuration.path} names {entry.text!r} for {entry.split}, "
+            message = f"{configuration.path} names {quote_name(entry.text)} for {entry.split}, "
             message += f"which does not exist in {configuration.root}"
             if entry.split != "test":  # Ultralytics does not open it for training either.
                 raise CoteachError(message)
@@ -224,7 +224,7 @@ def list_images(configuration: Configuration) -> dict[DataPath, str]:
             splits |= {image: entry.split for _, image in lines if image}
             if missing := [line for line, image in lines if line.strip() and not image]:
                 message = f"{entry.path} lists images that cannot be found "
-                message += f"({len(missing):,}, such as {missing[0][:200]!r})"
+                message += f"({len(missing):,}, such as {quote_name(missing[0][:200])})"
                 if not any(image for _, image in lines):
                     raise CoteachError(message)
                 logger.warning(f"{message}.")

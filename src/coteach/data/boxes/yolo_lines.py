@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from coteach.data.boxes.base import compute_bounds, find_class_code
 from coteach.data.sources.paths import DataPath
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 TOLERANCE = 0.01  # by which Ultralytics lets a coordinate exceed the range 0 to 1
 MIN_POSE_SHARE = 0.9
@@ -36,7 +36,9 @@ def parse_lines(text: str, path: DataPath) -> list[Line]:
             except ValueError:
                 code, values = -1.0, []
             if code < 0 or not code.is_integer() or len(values) < 4:
-                raise CoteachError(f"{location} is not a class id and a box: {line[:60]!r}")
+                raise CoteachError(
+                    f"{location} is not a class id and a box: {quote_name(line[:60])}"
+                )
             lines.append(Line(int(code), values, location))
     return lines
 

@@ -22,6 +22,8 @@ def read_listing(path: DataPath, options: ReadOptions) -> Listing:
     listing = interpret_labels(_read_layout(path, options), options.case_sensitive)
     if options.class_order and options.need_labels:
         listing = order_classes(listing, parse_list(options.class_order))
+    if options.classes:
+        listing = replace(listing, declared_classes=parse_list(options.classes))
     return assign_groups(_add_extents(listing), options)
 
 

@@ -7,7 +7,7 @@ from coteach.data.listing import Listing, ReadOptions, Row, Rows
 from coteach.data.sources import Source
 from coteach.data.sources.paths import DataPath
 from coteach.data.tables.text import read_text
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 # The clean training list is left out on purpose: the paper never trains on it.
 _LISTS = {
@@ -36,7 +36,7 @@ def read_listing(path: DataPath, options: ReadOptions) -> Listing | None:
             key, *number = line.rsplit(maxsplit=1)
             if not number or number[0] not in by_number:
                 raise CoteachError(
-                    f"{pairs} has the line {line[:80]!r}, not a path and a class number"
+                    f"{pairs} has the line {quote_name(line[:80])}, not a path and a class number"
                 )
             labels[key] = by_number[number[0]]
         for key in read_lines(keys):

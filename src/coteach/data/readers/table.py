@@ -13,7 +13,13 @@ from coteach.data.sources.paths import DataPath
 from coteach.data.splits import SPLITS, find_split
 from coteach.data.tables.base import OUTPUT_COLUMNS, SOURCE_COLUMN, Table
 from coteach.data.tables.label_studio import AnnotationTable
-from coteach.errors import FILE_NOT_FOUND, CoteachError, UnreadableImageError, format_parameter
+from coteach.errors import (
+    FILE_NOT_FOUND,
+    CoteachError,
+    UnreadableImageError,
+    format_parameter,
+    quote_name,
+)
 
 
 def read_listing(path: DataPath, options: ReadOptions) -> Listing | None:
@@ -45,7 +51,8 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
     groups, annotators = (
         table.read_cells(roles[r]) if r in roles else blanks for r in ("group", "annotator")
     )
-    if options.need_labels:
+    lacks_labels = options.classes and set(table.header) <= {*roles.values(), split_column}
+    if options.need_labels and not lacks_labels:
         columns.check_not_boxes(table, list(filter(None, names)))
         chosen = columns.find_label_columns(table, options, list(roles.values()))
         labels = columns.read_labels(table, chosen, names)
@@ -88,7 +95,7 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
                 "",
             )
             if split not in files:
-                problem = f"its split {split!r} is not train, val or test"
+                problem = f"its split {quote_name(split)} is not train, val or test"
             elif not has_images:
                 source = Source(f"{path}#{name or index}")
             elif not is_embedded[index]:

@@ -195,5 +195,5 @@ def _create_filesystem(url: str) -> Any:
         hint = summarise_error(error)
         if extra := _EXTRAS.get(protocol):
             command = join_command(["pip", "install", f".[{extra}]"])
-            hint = f"the extra {extra!r} is not installed; in a clone of coteach, run: {command}"
+            hint = f"the extra '{extra}' is not installed; in a clone of coteach, run: {command}"
         raise StorageError(f"cannot read {protocol}:// URLs: {hint}") from error

@@ -8,7 +8,7 @@ from typing import Any
 from coteach.data.labels import normalise_label
 from coteach.data.sources import Source
 from coteach.data.sources.paths import DataPath
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 # The columns that `relabel` adds.
 SOURCE_COLUMN = "label_source"  # where each label came from
@@ -36,7 +36,9 @@ class Table:
     def read_labels(self, column: str) -> list[str]:
         labels = self.read_cells(column)
         if multiline := [label for label in set(labels) if "\n" in label]:
-            raise CoteachError(f"the label {min(multiline)[:60]!r} spans lines; check its quotes")
+            raise CoteachError(
+                f"the label {quote_name(min(multiline)[:60])} spans lines; check its quotes"
+            )
         return labels
 
     def read_votes(self, column: str) -> list[str]:

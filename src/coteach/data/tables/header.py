@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from coteach.data.images import EXTENSIONS
 from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, normalise_header
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 MAX_HEADER_ROW = 20
 
@@ -30,8 +30,9 @@ def build_table(
         if len(record) != width:
             if any(map(str.strip, record[width:])):
                 raise CoteachError(
-                    f"the row of {path} that starts {record[0][:60]!r} has more cells than the "
-                    f"header; put quotes around cells that hold {delimiter!r}"
+                    f"the row of {path} that starts {quote_name(record[0][:60])} has more cells "
+                    "than the "
+                    f"header; put quotes around cells that hold {quote_name(delimiter)}"
                 )
             record[:] = (record + [""] * width)[:width]
     image_index = next((index for index, cell in enumerate(header) if is_image_name(cell)), None)

@@ -14,7 +14,7 @@ from coteach.data.sources.filesystem import map_requests
 from coteach.data.sources.parquet import open_parquet
 from coteach.data.sources.paths import DataPath
 from coteach.data.tables.base import Table, format_cell
-from coteach.errors import CoteachError, summarise_error
+from coteach.errors import CoteachError, quote_name, summarise_error
 from coteach.urls import is_url
 
 
@@ -35,7 +35,7 @@ class ParquetTable(Table):
         by_code = {str(code): name for code, name in enumerate(names)} | {"-1": "", "": ""}
         if unknown_codes := set(codes) - set(by_code):
             raise CoteachError(
-                f"column {column!r} holds {min(unknown_codes)}, which names no class"
+                f"column {quote_name(column)} holds {min(unknown_codes)}, which names no class"
             )
         return [by_code[code] for code in codes]
 

@@ -21,6 +21,7 @@ from coteach.errors import (
     EncodingError,
     StorageError,
     format_parameter,
+    quote_name,
     summarise_error,
 )
 
@@ -38,7 +39,7 @@ def read_text(path: DataPath, encoding: str) -> str:
     except OSError as error:
         raise CoteachError(f"cannot read {path}: {error.strerror}") from error
     except LookupError as error:
-        raise CoteachError(f"unknown encoding {encoding!r}") from error
+        raise CoteachError(f"unknown encoding {quote_name(encoding)}") from error
     except UnicodeError:
         text = "\0"
     if "\0" in text:
@@ -112,7 +113,9 @@ def parse_delimited_table(path: DataPath, text: str, known: set[str]) -> Table:
     # A quote that is never closed would consume the rest of the file, including this sentinel row.
     *found, last = itertools.islice(parse_rows(f"{text}\nend", delimiter), -position, None)
     if last != ["end"] or not found:
-        raise CoteachError(f"{path} has unclosed quotes, in the row that starts {last[0][:60]!r}")
+        raise CoteachError(
+            f"{path} has unclosed quotes, in the row that starts {quote_name(last[0][:60])}"
+        )
     return build_table(path, found, known, delimiter)
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from coteach.data.labels import ClassMatcher
 from coteach.data.tables.base import OUTPUT_COLUMNS
 from coteach.data.writers.table_edits import Edit, LabelEncoder
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 BATCH_SIZE = 1024
 
@@ -39,7 +39,7 @@ def write_parquet(
                     arrays[index] = _replace_values(arrays[index], cells)
                 except (pa.ArrowException, OverflowError) as error:
                     raise CoteachError(
-                        f"column {column!r} cannot hold the corrected labels"
+                        f"column {quote_name(column)} cannot hold the corrected labels"
                     ) from error
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
@@ -53,7 +53,9 @@ def _build_encoder(table: Any, column: str, is_one_hot: bool) -> Callable[[str],
 
     def encode_class(label: str) -> Any:
         if not (name := find_class(label)):
-            raise CoteachError(f"column {column!r} has no number for the class {label!r}")
+            raise CoteachError(
+                f"column {quote_name(column)} has no number for the class {quote_name(label)}"
+            )
         return encode_label(name if table.is_ordered(column) else str(names.index(name)))
 
     return encode_class

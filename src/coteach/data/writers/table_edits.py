@@ -14,7 +14,7 @@ from coteach.data.tables.base import (
     format_cell,
 )
 from coteach.data.writers.changes import Changes
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, quote_name
 
 type Edit = dict[str, str] | None  # a row's new cells by column, or None to drop the row
 
@@ -57,7 +57,7 @@ def _encode_label(label: str, label_columns: Sequence[str]) -> dict[str, str]:
     if len(label_columns) == 1:
         return {label_columns[0]: label}
     if not (name := ClassMatcher(label_columns).find_class(label)):
-        raise CoteachError(f"the one-hot table has no column for the class {label!r}")
+        raise CoteachError(f"the one-hot table has no column for the class {quote_name(label)}")
     return {column: str(int(column == name)) for column in label_columns}
 
 

@@ -26,6 +26,12 @@ def fit_cascade(
     return Cascade(large.request.absolute_name, gate, fit_imputation(features[rows], values), share)
 
 
+def assign_cells(features: np.ndarray) -> np.ndarray:
+    """Stands in for labels where there are none: each row's most similar among the first rows."""
+    scaled = fit_scaling(features).transform(features)
+    return np.asarray((scaled @ scaled[: MAX_EXAMPLE_COUNT // EXAMPLES_PER_CLASS].T).argmax(1))
+
+
 def select_examples(labels: np.ndarray) -> np.ndarray:
     """Return the first rows of each label."""
     order = np.argsort(labels, kind="stable")

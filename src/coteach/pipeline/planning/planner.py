@@ -11,7 +11,7 @@ from coteach.config.readouts import AUTO
 from coteach.config.settings import Settings
 from coteach.data.listing import Listing
 from coteach.features.cache import FEATURE_VERSION, get_or_make_value
-from coteach.features.cascade.fitting import fit_cascade, select_examples
+from coteach.features.cascade.fitting import assign_cells, fit_cascade, select_examples
 from coteach.features.cascade.model import Cascade
 from coteach.features.conversion import GraphRequest
 from coteach.features.extractor import Extractor
@@ -140,10 +140,11 @@ class _Planner:
         share = self.settings.cascade_share or self._choose_share(name, correction)
         if share >= 1:
             return Cascade(name, share=1)
-        if not correction or share <= 0:
+        if share <= 0 or not (correction or self.listing.declared_classes):
             return None
+        labels = correction.labels if correction else assign_cells(features.values)
         large = self.extractor.load_backbone(name, self.draft.image_size)
-        return fit_cascade(large, share, sample.rows, features.values, correction.labels)
+        return fit_cascade(large, share, sample.rows, features.values, labels)
 
     def _choose_share(self, name: str, correction: Correction | None) -> float:
         """The share of the images that the gate may select."""

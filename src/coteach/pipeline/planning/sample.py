@@ -23,10 +23,13 @@ class Sample(NamedTuple):
 
     @classmethod
     def draw(cls, listing: Listing) -> Self:
+        """Data with no labels gives its unlabelled images, as one class."""
         rows, classes, chosen = listing.rows, dict[str, int](), dict[bytes, tuple[int, int]]()
+        has_labels = any(row.label for row in rows if row.split == "train")
         for index in sorted(range(len(rows)), key=rows.digests.__getitem__):
             row = rows[index]
-            if row.split == "train" and row.label and row.digest and row.problem in ("", DROPPED):
+            is_usable = row.digest and row.problem in ("", DROPPED)
+            if row.split == "train" and (row.label or not has_labels) and is_usable:
                 name = normalise_label(row.label, listing.case_sensitive)
                 chosen.setdefault(row.digest, (index, classes.setdefault(name, len(classes))))
                 if len(chosen) == MAX_SAMPLE_SIZE:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Collection
 
-from coteach.errors import CoteachError, format_parameter
+from coteach.errors import CoteachError, format_parameter, quote_name
 from coteach.progress import logger
 
 # In Shift-JIS, GBK and Big5, the second byte of a character can be that of a backslash.
@@ -51,4 +51,4 @@ def _is_legacy_encoding(encoding: str) -> bool:
             and "é".encode().decode(encoding, "replace") != "é"
         )
     except LookupError as error:
-        raise CoteachError(f"unknown encoding {encoding!r}") from error
+        raise CoteachError(f"unknown encoding {quote_name(encoding)}") from error

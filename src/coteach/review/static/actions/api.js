@@ -1,4 +1,4 @@
-/** @import { ClassList, Estimate, HistoryPage, Overview, QueueScreen, RetrainingStatus, SaveResult } from "../state/types.js" */
+/** @import { ClassList, Estimate, HistoryPage, ImageItem, MapData, Overview, QueueScreen, RetrainingStatus, SaveResult, Work } from "../state/types.js" */
 
 import { state } from "../state/store.js";
 
@@ -6,6 +6,8 @@ import { state } from "../state/store.js";
  * @typedef {"decisions" | "revert" | "rename" | "move-block"} SavingEndpoint
  * @typedef {{overview: Overview, retraining: RetrainingStatus | null}} GetResponses
  * @typedef {{screen: QueueScreen, estimate: Estimate | null, history: HistoryPage, classes: ClassList}
+ *   & {work: Work, map: MapData, image: ImageItem | null, "prepare-search": number, "add-class": string}
+ *   & Record<"similar" | "search", number[]>
  *   & Record<SavingEndpoint, SaveResult> & Record<"relocate" | "retrain" | "cancel-retraining", null>} PostResponses
  */
 

@@ -4,6 +4,7 @@
 
 import { getCurrentItem, getTileChoice, isBrowsing, isBusy, isGrid, listTileItems } from "../state/selectors.js";
 import { state } from "../state/store.js";
+import { postJson } from "./api.js";
 import { refreshView } from "./loading.js";
 import { saveChange, saveChoices } from "./saving.js";
 import { recordStep } from "./steps.js";
@@ -33,7 +34,8 @@ const listMarkRemovals = (items) => items.filter(({ row }) => state.marks.has(ro
  */
 export function saveImage(item, choice) {
   const effects = { marks: listMarkRemovals([item]), skipped: isBrowsing() ? [item.row] : [] };
-  runTask(() => saveChange("decisions", { choices: buildChoices([item], () => choice) }, [{ choice }], effects));
+  const description = [{ choice }, { savedRows: [item.row] }];
+  runTask(() => saveChange("decisions", { choices: buildChoices([item], () => choice) }, description, effects));
 }
 
 /**
@@ -42,7 +44,7 @@ export function saveImage(item, choice) {
  */
 export function saveSet(members, choose) {
   const choices = buildChoices(members, choose);
-  runTask(() => saveChoices(choices));
+  runTask(() => saveChoices(choices, members.filter(choose).map(({ row }) => row)));
 }
 
 /**
@@ -53,13 +55,14 @@ export function saveTiles(items) {
   const choices = buildChoices(items, getTileChoice);
   const skipped = items.filter((item) => isBrowsing() || !getTileChoice(item)).map(({ row }) => row);
   const marks = listMarkRemovals(items);
-  runTask(() => saveChoices(choices, { marks, skipped }));
+  runTask(() => saveChoices(choices, items.filter(getTileChoice).map(({ row }) => row), { marks, skipped }));
 }
 
 export function skipScreen() {
   const item = getCurrentItem();
   if (isBusy() || !item) return;
-  recordStep({ skipped: (isGrid() ? listTileItems() : [item]).map(({ row }) => row) });
+  const rows = (isGrid() ? listTileItems() : [item]).map(({ row }) => row);
+  recordStep({ skipped: rows, postponed: isBrowsing() ? [] : rows.filter((row) => !state.postponed.has(row)) });
   setMessage("Skipped.");
   runTask(refreshView);
 }
@@ -72,9 +75,20 @@ export const changeDecision = ({ image, version, renamed_class }, choice) =>
   runTask(() => saveChange("decisions", { choices: [{ ...choice, image, version, renamed_class }] }, [{ choice }]));
 
 /**
+ * Resolves to the server's reason for refusing it, or else to an empty string.
  * @param {"rename" | "move-block"} endpoint
  * @param {string} label
  * @param {string} other
  */
 export const saveClassChange = (endpoint, label, other) =>
-  runTask(() => saveChange(endpoint, { label, other }, [{ className: label }, " → ", { className: other }]));
+  runTask(() => saveChange(endpoint, { label, other }, [{ className: label }, " → ", { className: other }])).then(() => state.error);
+
+/**
+ * Resolves to the class's name as the run has it, or to an empty string if it is refused.
+ * @param {string} text
+ */
+export async function addClass(text) {
+  let name = "";
+  await runTask(async () => (name = await postJson("add-class", { text })));
+  return name;
+}

@@ -3,7 +3,7 @@
 /** @import { Choice, ImageItem } from "../state/types.js" */
 
 import { createLabelChoice, DROP, isSameChoice } from "../state/choices.js";
-import { getTileChoice, isBusy } from "../state/selectors.js";
+import { getTileChoice, isBusy, listTileItems } from "../state/selectors.js";
 import { emitEvent, state, updateState } from "../state/store.js";
 import { recordStep } from "./steps.js";
 
@@ -35,6 +35,13 @@ export function markItem(item, choice, cursorOffset = 0) {
   recordStep({ marks: [[item.row, state.marks.get(item.row) ?? null, choice]] });
   if (cursorOffset) moveCursor(state.cursor + cursorOffset);
   else emitEvent("marks");
+}
+
+/** @param {(item: ImageItem) => Choice | null} choose */
+export function markAllTiles(choose) {
+  if (isBusy()) return;
+  recordStep({ marks: listTileItems().map((item) => [item.row, state.marks.get(item.row) ?? null, choose(item)]) });
+  emitEvent("marks");
 }
 
 /** @param {ImageItem} item */

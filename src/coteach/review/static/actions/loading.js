@@ -1,12 +1,11 @@
 // Fetches the data of the current view.
 
-import { isGrid, normaliseLocation } from "../state/selectors.js";
+import { isFoundQueue, isGrid, normaliseLocation } from "../state/selectors.js";
 import { emitEvent, state, updateState } from "../state/store.js";
-import { abbreviateNames } from "../utils/text.js";
 import { sleep } from "../utils/timing.js";
 import { getJson, postJson } from "./api.js";
-import { restoreSteps } from "./steps.js";
-import { runTask } from "./tasks.js";
+import { restoreSteps, storeSteps } from "./steps.js";
+import { runTask, setError } from "./tasks.js";
 
 const GRID_SIZE = 24;
 const PRELOADED_COUNT = 2;
@@ -16,15 +15,54 @@ const ESTIMATE_DELAY_MS = 50; // The image requests go first.
 export async function loadOverview() {
   const previousRun = state.overview.run;
   const overview = await getJson("overview");
-  updateState({ overview, shortNames: abbreviateNames(overview.classes) });
+  updateState({ overview, shortNames: new Map(overview.short_names) });
   if (previousRun !== overview.run) restoreSteps();
   updateState({ location: normaliseLocation(state.location) }, "overview");
 }
 
 export function refreshView() {
-  const { view } = state.location;
-  return view === "history" ? loadHistory() : view === "classes" ? loadClasses() : loadScreen();
+  const loaders = { overview: loadWorkView, find: loadFindView, history: loadHistory, classes: loadClasses };
+  return (Object.entries(loaders).find(([view]) => view === state.location.view)?.[1] ?? loadScreen)();
 }
+
+export const loadWork = async () => updateState({ work: await postJson("work", { rows: [...state.postponed] }) });
+
+async function loadWorkView() {
+  await Promise.all([loadWork(), loadOverview()]);
+  emitEvent("work");
+}
+
+// The map and the text tower can take seconds, so they load outside the task queue.
+function loadFindView() {
+  emitEvent("find");
+  postJson("map").then((map) => updateState({ map }, "map"), setError);
+  postJson("prepare-search").then(
+    (share) => updateState({ searchNote: describeSearch(share) }, "search-note"),
+    (error) => updateState({ searchNote: `Not available: ${error.message}.` }, "search-note"),
+  );
+}
+
+/** @param {number} measuredShare */
+const describeSearch = (measuredShare) =>
+  measuredShare === 1
+    ? "The best matches come first, even if none fits."
+    : `The model that understands words saw ${Math.ceil(100 * measuredShare)}% of these images. The rest are estimated, ` +
+      "which finds kinds of object better than details. Train with --cascade-share 1 to show it all of them.";
+
+/** Resolves to the rows that the location's queue lists, if the page supplies them. */
+async function listQueueRows() {
+  const { queue, search } = state.location;
+  const key = `${queue} ${search}`;
+  if ((queue === "similar" || queue === "search") && key !== state.found.key) {
+    updateState({ found: { key, rows: await postJson(queue, queue === "search" ? { text: search } : { row: Number(search) }) } });
+    storeSteps();
+  }
+  if (isFoundQueue()) return key === state.found.key ? state.found.rows : [];
+  return queue === "skipped" ? [...state.postponed] : [];
+}
+
+/** @param {number} row */
+export const fetchImageItem = (row) => postJson("image", { row });
 
 function buildQuery() {
   const { queue, label, suggested } = state.location;
@@ -34,8 +72,10 @@ function buildQuery() {
 async function loadScreen() {
   const limit = isGrid() ? GRID_SIZE : 1 + PRELOADED_COUNT;
   emitEvent("screen-requested");
-  const screen = await postJson("screen", { ...buildQuery(), limit, skipped: [...state.skipped] });
-  if (JSON.stringify(screen.renames) !== JSON.stringify(state.overview.renames)) await loadOverview();
+  const screen = await postJson("screen", { ...buildQuery(), limit, skipped: [...state.skipped], rows: await listQueueRows() });
+  const isRenamed = JSON.stringify(screen.renames) !== JSON.stringify(state.overview.renames);
+  if (isRenamed || screen.class_count !== state.overview.classes.length) await loadOverview();
+  if (!screen.items.length && !state.overview.is_sampling) await loadWork();
   updateState({ screen, cursor: 0, tileCount: 0 }, "screen");
   refreshEstimate();
 }

@@ -12,7 +12,7 @@ const PENDING_KEY = "awaits retraining"; // In sessionStorage, so that a reload 
 
 async function openNewRun() {
   await loadOverview();
-  setLocation({ ...DEFAULT_LOCATION, mode: state.location.mode });
+  setLocation({ ...DEFAULT_LOCATION, view: state.location.view === "queue" ? "queue" : "overview", mode: state.location.mode });
   await refreshView();
 }
 

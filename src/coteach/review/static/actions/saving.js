@@ -37,9 +37,11 @@ export async function saveChange(endpoint, body, description, effects = {}) {
 
 /**
  * @param {ImageChoice[]} choices
+ * @param {number[]} savedRows The images that the message shows.
  * @param {Effects} [effects]
  */
-export const saveChoices = (choices, effects) => saveChange("decisions", { choices }, [formatCount(choices.length, "image")], effects);
+export const saveChoices = (choices, savedRows = [], effects = {}) =>
+  saveChange("decisions", { choices }, [formatCount(choices.length, "image"), { savedRows }], effects);
 
 /**
  * Saves the conflicting choices that the user confirms, and then reloads the view.

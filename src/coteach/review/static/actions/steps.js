@@ -10,13 +10,15 @@ const MAX_STEP_COUNT = 500;
 const getStorageKey = () => `${location.pathname} ${state.overview.run}`;
 
 export function storeSteps() {
-  const { marks, skipped, undoSteps, redoSteps } = state;
-  sessionStorage.setItem(getStorageKey(), JSON.stringify({ marks: [...marks], skipped: [...skipped], undoSteps, redoSteps }));
+  const { marks, skipped, postponed, found, undoSteps, redoSteps } = state;
+  const stored = { marks: [...marks], skipped: [...skipped], postponed: [...postponed], found, undoSteps, redoSteps };
+  sessionStorage.setItem(getStorageKey(), JSON.stringify(stored));
 }
 
 export function restoreSteps() {
-  const { marks, skipped, undoSteps = [], redoSteps = [] } = JSON.parse(sessionStorage.getItem(getStorageKey()) ?? "{}");
-  updateState({ marks: new Map(marks), skipped: new Set(skipped), undoSteps, redoSteps });
+  const stored = JSON.parse(sessionStorage.getItem(getStorageKey()) ?? "{}");
+  const { marks, skipped, postponed, found = { key: "", rows: [] }, undoSteps = [], redoSteps = [] } = stored;
+  updateState({ marks: new Map(marks), skipped: new Set(skipped), postponed: new Set(postponed), found, undoSteps, redoSteps });
 }
 
 /**
@@ -24,14 +26,15 @@ export function restoreSteps() {
  * @param {boolean} isUndo
  */
 export function applyEffects(effects, isUndo) {
-  const [marks, skipped] = [new Map(state.marks), new Set(state.skipped)];
+  const [marks, skipped, postponed] = [new Map(state.marks), new Set(state.skipped), new Set(state.postponed)];
   for (const [row, before, after] of effects.marks ?? []) {
     const mark = isUndo ? before : after;
     if (mark) marks.set(row, mark);
     else marks.delete(row);
   }
   for (const row of effects.skipped ?? []) skipped[isUndo ? "delete" : "add"](row);
-  updateState({ marks, skipped });
+  for (const row of effects.postponed ?? []) postponed[isUndo ? "delete" : "add"](row);
+  updateState({ marks, skipped, postponed });
 }
 
 /** @param {Effects & {step?: number}} entry */

@@ -7,7 +7,10 @@ import { state } from "./store.js";
 
 export const isBusy = () => state.pendingTaskCount > 0;
 export const isSetQueue = () => ["conflicts", "leaks"].includes(state.location.queue);
-export const isBrowsing = () => ["typical", "atypical"].includes(state.location.queue);
+const FOUND_QUEUES = ["similar", "search", "selection"];
+export const isFoundQueue = () => FOUND_QUEUES.includes(state.location.queue);
+export const isClassQueue = () => ["typical", "atypical"].includes(state.location.queue);
+export const isBrowsing = () => isClassQueue() || isFoundQueue();
 export const isGrid = () => state.location.mode === "grid" && !isSetQueue();
 
 /**
@@ -34,7 +37,7 @@ export function getTileChoice(item) {
 
 export function listQueues() {
   const { queues, is_sampling } = state.overview;
-  return [...Object.keys(queues), ...(is_sampling ? [] : ["all", "typical", "atypical"])];
+  return [...queues, ...(is_sampling ? [] : ["all", "typical", "atypical"])];
 }
 
 /**
@@ -47,10 +50,11 @@ export function normaliseLocation(location) {
   /** @param {string} name */
   const findClass = (name) => (is_sampling ? "" : (classes.find((c) => c === name || c === renames[name]) ?? ""));
   const queues = listQueues();
-  const isValidView = location.view === "history" || (location.view === "classes" && !is_sampling);
+  const views = is_sampling ? ["history"] : ["overview", "find", "history", "classes"];
+  const isValidQueue = [...queues, ...(is_sampling ? [] : ["skipped", ...FOUND_QUEUES])].includes(location.queue);
   return {
-    view: isValidView ? location.view : "queue",
-    queue: queues.includes(location.queue) ? location.queue : queues[0],
+    view: views.includes(location.view) ? location.view : "queue",
+    queue: isValidQueue ? location.queue : queues[0],
     label: findClass(location.label),
     suggested: findClass(location.suggested),
     mode: location.mode === "grid" ? "grid" : "single",

@@ -1,8 +1,8 @@
 // The page's state. Only actions update it; views read it, and subscribe to its events.
 
 /**
- * @import { Choice, ClassList, Conflict, Estimate, HistoryPage, ImageChoice, MessagePart } from "./types.js"
- * @import { Overview, PageLocation, QueueScreen, RetrainingStatus, UndoStep } from "./types.js"
+ * @import { Choice, ClassList, Conflict, Estimate, HistoryPage, ImageChoice, MapData, MessagePart } from "./types.js"
+ * @import { Overview, PageLocation, QueueScreen, RetrainingStatus, UndoStep, Work } from "./types.js"
  */
 
 /**
@@ -14,7 +14,12 @@
  * @property {number} tileCount The number of the screen's items that fit in the grid.
  * @property {number} cursor The index of the current tile.
  * @property {ReadonlyMap<number, Choice>} marks By row, the choice that saving the grid will send.
- * @property {ReadonlySet<number>} skipped Rows.
+ * @property {ReadonlySet<number>} skipped The rows that the current queue passes over.
+ * @property {ReadonlySet<number>} postponed The rows that the user has skipped, in any queue.
+ * @property {{key: string, rows: number[]}} found The rows of the last search or selection.
+ * @property {Work} work
+ * @property {MapData | null} map
+ * @property {string} searchNote
  * @property {readonly UndoStep[]} undoSteps
  * @property {readonly UndoStep[]} redoSteps
  * @property {Estimate | null} estimate
@@ -32,12 +37,12 @@
 
 /**
  * @typedef {"overview" | "location" | "screen-requested" | "screen" | "marks" | "cursor-moved"
- *   | "estimate" | "history" | "classes" | "conflicts" | "data-relocated" | "tasks" | "message" | "error"
+ *   | "estimate" | "history" | "classes" | "work" | "find" | "map" | "search-note" | "conflicts" | "data-relocated" | "tasks" | "message" | "error"
  *   | "retraining" | "retraining-announced" | "retraining-unreachable" | "retraining-ended"} StateEvent
  */
 
 /** @type {Readonly<PageLocation>} */
-export const DEFAULT_LOCATION = { view: "queue", queue: "suspects", label: "", suggested: "", mode: "single", search: "" };
+export const DEFAULT_LOCATION = { view: "overview", queue: "suspects", label: "", suggested: "", mode: "single", search: "" };
 
 /** @type {Readonly<State>} */
 export const state = {
@@ -46,19 +51,24 @@ export const state = {
     name: "",
     classes: [],
     renames: {},
-    queues: {},
-    pairs: [],
+    short_names: [],
+    queues: [],
     is_sampling: false,
     spot_check_notice: null,
     retrain_obstacle: null,
   },
   shortNames: new Map(),
   location: DEFAULT_LOCATION,
-  screen: { items: [], total: 0, left: 0, skipped: 0, renames: {} },
+  screen: { items: [], total: 0, left: 0, skipped: 0, class_count: 0, renames: {} },
   tileCount: 0,
   cursor: 0,
   marks: new Map(),
   skipped: new Set(),
+  postponed: new Set(),
+  found: { key: "", rows: [] },
+  work: { cards: [], pairs: [], name_matches: {}, unused_count: 0, relabel_command: "" },
+  map: null,
+  searchNote: "",
   undoSteps: [],
   redoSteps: [],
   estimate: null,

@@ -13,8 +13,8 @@
  * @property {string} name
  * @property {string[]} classes
  * @property {Record<string, string>} renames
- * @property {Record<string, number>} queues
- * @property {[label: string, suggested: string, count: number][]} pairs
+ * @property {[name: string, abbreviation: string][]} short_names
+ * @property {string[]} queues
  * @property {boolean} is_sampling
  * @property {string | null} spot_check_notice
  * @property {string | null} retrain_obstacle
@@ -33,6 +33,7 @@
  * @property {string | null} [suggested]
  * @property {boolean} [is_expected_wrong]
  * @property {number | null} [p_wrong]
+ * @property {number | null} [confidence] That of the suggestion for an unlabelled image.
  * @property {boolean} [outlier]
  * @property {string} [votes]
  * @property {string | null} [earlier_decision]
@@ -51,9 +52,8 @@
  * @property {number} total
  * @property {number} left
  * @property {number} skipped
+ * @property {number} class_count
  * @property {Record<string, string>} renames
- * @property {number} [suspects]
- * @property {number} [held_out_suspects]
  * @property {{accuracy: string, noise_rate: string} | null} [result]
  */
 
@@ -70,7 +70,7 @@
  * @typedef {Required<ImageChoice> & {row: number | null, given: string | null, source: string, time: string | null}} HistoryEntry
  * @typedef {{entries: HistoryEntry[], total: number}} HistoryPage
  * @typedef {{name: string, images: number, suspects: number}} ClassEntry
- * @typedef {{kind: string, label: string, other: string, count: number, rows: number[]}} ClassFault
+ * @typedef {{kind: string, label: string, other: string, count: number, rows: number[], sides: number[][]}} ClassFault
  * @typedef {{classes: ClassEntry[], faults: ClassFault[]}} ClassList
  */
 
@@ -86,10 +86,33 @@
 
 /**
  * @typedef {{view: string, queue: string, label: string, suggested: string, mode: string, search: string}} PageLocation
- * @typedef {string | {className: string} | {choice: Choice}} MessagePart
+ * @typedef {string | {className: string} | {choice: Choice} | {savedRows: number[]}} MessagePart
  * @typedef {[row: number, before: Choice | null, after: Choice | null]} MarkChange
- * @typedef {{marks?: MarkChange[], skipped?: number[]}} Effects
+ * @typedef {{marks?: MarkChange[], skipped?: number[], postponed?: number[]}} Effects
  * @typedef {Effects & {step?: number, location: PageLocation}} UndoStep `step` is the server's id of a save.
+ */
+
+/**
+ * @typedef {{kind: string, open: number, total: number}} WorkCard
+ * @typedef {object} Work
+ * @property {WorkCard[]} cards The most useful first.
+ * @property {[label: string, suggested: string, open: number][]} pairs
+ * @property {Record<string, string>} name_matches
+ * @property {number} unused_count
+ * @property {string} relabel_command
+ */
+
+/**
+ * @typedef {object} MapData
+ * @property {number[]} rows
+ * @property {number[]} xs From 0 to `extent`.
+ * @property {number[]} ys
+ * @property {number[]} labels Indices into `classes`; −1 for no label.
+ * @property {number[]} percents_wrong
+ * @property {[name: string, colour: string][]} classes
+ * @property {number} extent
+ * @property {number} image_count
+ * @property {number} sampled_count
  */
 
 export {};

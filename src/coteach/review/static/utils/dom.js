@@ -58,6 +58,15 @@ export const showText = (id, text) => Object.assign(getElement(id), { hidden: !t
  */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
+/**
+ * On a non-Latin layout, returns the letter that QWERTY has on the same physical key.
+ * @param {KeyboardEvent} event
+ */
+export function getLetter({ key, code }) {
+  const isOtherScript = /^[\p{L}\p{M}]{1,2}$/u.test(key) && !/\p{Script=Latin}/u.test(key);
+  return (isOtherScript ? code.replace(/^Key/, "") : key).toLowerCase();
+}
+
 /** @param {MouseEvent} [event] */
 export const isRepeatedClick = (event) => (event?.detail ?? 0) > 1;
 

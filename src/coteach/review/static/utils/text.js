@@ -1,9 +1,4 @@
-// Formatting of counts, and abbreviation and search of class names.
-
-const MAX_PLAIN_LENGTH = 16;
-const MIN_ELIDED_PREFIX = 9;
-const HEAD_LENGTH = 3;
-const MAX_KEPT_PREFIX = 6;
+// Formatting of counts, and search of class names.
 
 /** @param {number} count */
 export const formatNumber = (count) => count.toLocaleString("en");
@@ -13,34 +8,6 @@ export const formatNumber = (count) => count.toLocaleString("en");
  * @param {string} noun
  */
 export const formatCount = (count, noun) => `${formatNumber(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-/**
- * Maps each name to its abbreviation, which elides the middle of a long prefix shared with another name.
- * @param {string[]} names
- */
-export function abbreviateNames(names) {
-  const sorted = names.toSorted();
-  return new Map(
-    sorted.map((name, index) => {
-      const letters = [...name.normalize()];
-      const neighbours = [sorted[index - 1], sorted[index + 1]].map((other = "") => [...other.normalize()]);
-      const prefixLength = Math.max(...neighbours.map((other) => measureCommonPrefix(letters, other)));
-      const wordStart = letters.slice(0, prefixLength).findLastIndex((letter) => /[\s\p{P}]/u.test(letter)) + 1;
-      const start = Math.max(wordStart, prefixLength - MAX_KEPT_PREFIX);
-      const isElided = letters.length > MAX_PLAIN_LENGTH && start >= MIN_ELIDED_PREFIX;
-      return [name, isElided ? [...letters.slice(0, HEAD_LENGTH), "…", ...letters.slice(start)].join("") : name];
-    }),
-  );
-}
-
-/**
- * @param {string[]} letters
- * @param {string[]} other
- */
-function measureCommonPrefix(letters, other) {
-  const index = letters.findIndex((letter, position) => letter !== other[position]);
-  return index < 0 ? letters.length : index;
-}
 
 /**
  * Removes case, accents, spaces and punctuation.

@@ -3,7 +3,7 @@
 /** @import { ClassEntry, ClassFault } from "../state/types.js" */
 
 import { saveClassChange } from "../actions/decisions.js";
-import { navigate } from "../actions/navigation.js";
+import { openQueue } from "../actions/navigation.js";
 import { isBusy } from "../state/selectors.js";
 import { state, subscribe } from "../state/store.js";
 import { createButton, createElement, getElement, getInput, isRepeatedClick } from "../utils/dom.js";
@@ -11,16 +11,15 @@ import { formatCount, formatNumber, searchEntries } from "../utils/text.js";
 import { createZoomableImage } from "./images.js";
 import { renderName } from "./names.js";
 import { listClassOptions, pickOption } from "./picker.js";
-import { askQuestion } from "./question.js";
+import { askForName, askQuestion } from "./question.js";
 import { showSection } from "./sections.js";
 
 const search = getInput("class-search");
 
 /** @param {string} name */
-async function renameClass(name) {
-  const input = createElement("input", { type: "text", value: name, required: true, dir: "auto", ariaLabel: "The new name" });
-  const note = createElement("p", {}, "Another class's name merges the two. The audit goes on checking these labels.");
-  if (await askQuestion({ title: "Rename the class", body: [input, note], confirm: "Rename" })) saveClassChange("rename", name, input.value);
+function renameClass(name) {
+  const note = "Another class's name merges the two. Their labels will still be checked.";
+  return askForName({ title: "Rename the class", confirm: "Rename", note }, name, (newName) => saveClassChange("rename", name, newName));
 }
 
 /** @param {string} name */
@@ -29,24 +28,47 @@ async function mergeClass(name) {
   if (other) saveClassChange("rename", name, other);
 }
 
+/**
+ * Shows two classes side by side, and merges them under the name that the user chooses.
+ * @param {ClassFault} fault
+ */
+async function compareClasses({ label, other, sides }) {
+  const names = [label, other];
+  const radios = names.map((name) => createElement("input", { type: "radio", name: "surviving", checked: name === other }));
+  const columns = names.map((name, index) =>
+    createElement(
+      "div",
+      {},
+      createElement("h3", {}, renderName(name)),
+      createElement("div", { className: "examples" }, ...sides[index].map((row) => createZoomableImage(row, "small", `Labelled ${name}`))),
+      createElement("label", {}, radios[index], " Keep this name"),
+    ),
+  );
+  const body = [createElement("div", { className: "sides" }, ...columns)];
+  if (!(await askQuestion({ title: "Are these one class?", body, confirm: "Merge them" }))) return;
+  const [merged, surviving] = radios[0].checked ? [other, label] : names;
+  saveClassChange("rename", merged, surviving);
+}
+
 /** @param {ClassFault} fault */
-function renderFault({ kind, label, other, count, rows }) {
+function renderFault(fault) {
+  const { kind, label, other, count, rows } = fault;
   const isSame = kind === "same";
   const sentence = isSame
-    ? ["The features cannot tell ", renderName(label), " from ", renderName(other), ` (${formatCount(count, "image")}). Are they one class?`]
+    ? ["The model cannot tell ", renderName(label), " from ", renderName(other), ` (${formatCount(count, "image")}). Are they one class?`]
     : [`${formatCount(count, "image")} labelled `, renderName(label), " look like ", renderName(other), "."];
   const images = rows.map((row) => createZoomableImage(row, "small", "One of these images"));
   /** @param {MouseEvent} event */
-  const fixFault = (event) => {
-    if (!isRepeatedClick(event) && !isBusy()) saveClassChange(isSame ? "rename" : "move-block", label, other);
+  const moveBlock = (event) => {
+    if (!isRepeatedClick(event) && !isBusy()) saveClassChange("move-block", label, other);
   };
-  const showImages = () => navigate({ view: "queue", mode: "grid", label, ...(isSame ? { queue: "typical" } : { queue: "suspects", suggested: other }) });
+  const showImages = () => (isSame ? compareClasses(fault) : openQueue("suspects", { mode: "grid", label, suggested: other }));
   return createElement(
     "li",
     {},
     createElement("div", {}, createElement("b", {}, ...sentence), createElement("div", { className: "samples" }, ...images)),
     createButton("Look at them", showImages),
-    createButton(isSame ? "Merge them" : `Relabel all ${formatNumber(count)}`, fixFault, { className: isSame ? "" : "primary" }),
+    isSame ? createButton("Merge them…", showImages) : createButton(`Relabel all ${formatNumber(count)}`, moveBlock, { className: "primary" }),
   );
 }
 
@@ -57,7 +79,7 @@ function renderClass({ name, images, suspects }) {
     "li",
     {},
     createElement("div", {}, createElement("b", {}, renderName(name)), counts),
-    createButton("Browse", () => navigate({ view: "queue", queue: "typical", mode: "grid", label: name })),
+    createButton("Browse", () => openQueue("typical", { mode: "grid", label: name })),
     createButton("Rename…", () => renameClass(name)),
     createButton("Merge…", () => mergeClass(name)),
   );

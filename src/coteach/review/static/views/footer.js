@@ -1,30 +1,58 @@
 // The footer's buttons. One that does not apply is disabled instead of hidden, so the layout is stable.
 
 /**
+ * @import { Chooser } from "../actions/decisions.js"
  * @import { ImageItem, SetItem } from "../state/types.js"
  * @import { Child } from "../utils/dom.js"
  */
 
 import { skipScreen } from "../actions/decisions.js";
+import { markAllTiles } from "../actions/grid.js";
 import { redoStep, undoStep } from "../actions/undo.js";
 import { createLabelChoice, DROP, getKeepingChoice } from "../state/choices.js";
 import { getCurrentItem, getTileChoice, isBusy, isGrid, isSet, listTileItems } from "../state/selectors.js";
 import { state, subscribe } from "../state/store.js";
-import { getButton, getElement } from "../utils/dom.js";
+import { createElement, getButton, getElement } from "../utils/dom.js";
 import { decideCurrentItem, saveGrid } from "./deciding.js";
 import { watchImages } from "./exposure.js";
 import { renderChoice, renderShortName } from "./names.js";
-import { pickLabelChoice } from "./picker.js";
-
-/** @param {ImageItem} member */
-const isTraining = (member) => member.split === "train";
+import { listClassOptions, pickLabelChoice, pickOption } from "./picker.js";
 
 /**
- * A leak with both training and held-out copies is fixed by dropping the training copies.
+ * A leak is mended by keeping its copies in the last of the splits train, val and test. One that
+ * is alone in its set is dropped.
  * @param {ImageItem | SetItem | undefined} item
  */
-const dropsTrainingCopies = (item) =>
-  state.location.queue === "leaks" && item && isSet(item) && item.members.some(isTraining) && !item.members.every(isTraining);
+function listLeakingSplits(item) {
+  if (state.location.queue !== "leaks" || !item || !isSet(item)) return [];
+  const splits = ["train", "val", "test"].filter((split) => item.members.some((member) => member.split === split && !member.is_dropped));
+  return splits.length > 1 ? splits.slice(0, -1) : splits;
+}
+
+/** @param {MouseEvent} [event] */
+function dropImages(event) {
+  const splits = listLeakingSplits(getCurrentItem());
+  decideCurrentItem((image) => (splits.length && !splits.includes(image.split) ? null : DROP), event);
+}
+
+/** @param {MouseEvent} [event] */
+function acceptProposal(event) {
+  if (listLeakingSplits(getCurrentItem()).length) dropImages(event);
+  else decideCurrentItem(state.overview.is_sampling ? getKeepingChoice : () => createLabelChoice(getCurrentItem()?.suggested), event);
+}
+
+async function markAll() {
+  if (isBusy()) return;
+  /** @type {(text: string, value: Chooser) => {text: string, parts: Child[], value: Chooser}} */
+  const createOption = (text, value) => ({ text, parts: [createElement("i", {}, text)], value });
+  /** @type {(name: string) => Chooser} */
+  const chooseClass = (name) => () => createLabelChoice(name);
+  const classes = listClassOptions().map((option) => ({ ...option, value: chooseClass(option.value) }));
+  const options = [createOption("Keep their labels", getKeepingChoice), createOption("Drop them", () => DROP), ...classes];
+  const choose = await pickOption("Mark every tile", options, chooseClass);
+  if (choose) markAllTiles(choose);
+  watchImages(getElement("grid"));
+}
 
 async function decideOtherClass() {
   if (isBusy()) return;
@@ -36,13 +64,11 @@ async function decideOtherClass() {
 
 /** @type {Record<string, (event?: MouseEvent) => unknown>} */
 const HANDLERS = {
-  accept: (event) => decideCurrentItem(() => createLabelChoice(getCurrentItem()?.suggested), event),
+  accept: acceptProposal,
   keep: (event) => decideCurrentItem(getKeepingChoice, event),
   other: decideOtherClass,
-  drop(event) {
-    const isPartial = dropsTrainingCopies(getCurrentItem());
-    decideCurrentItem((image) => (isPartial && !isTraining(image) ? null : DROP), event);
-  },
+  drop: dropImages,
+  every: markAll,
   skip: skipScreen,
   save: saveGrid,
   undo: undoStep,
@@ -71,18 +97,29 @@ function drawButton(id, isEnabled, ...caption) {
 function drawFooter() {
   const item = state.location.view === "queue" ? getCurrentItem() : undefined;
   const suggestion = item?.suggested ? [renderShortName(item.suggested)] : [];
-  if (item && isSet(item)) {
+  const [leakingSplits, { is_sampling }] = [listLeakingSplits(item), state.overview];
+  if (leakingSplits.length) {
+    drawButton("accept", true, `Drop in ${leakingSplits.join(" and ")}`);
+    drawButton("keep", false, "Keep");
+    drawButton("drop", true, "Drop");
+  } else if (item && isSet(item)) {
     const isUniform = item.members.every((member) => member.label === item.suggested);
     drawButton("accept", item.suggested && !isUniform, "All: ", ...suggestion);
     drawButton("keep", item.can_differ && item.members.some(getKeepingChoice), "Keep as they are");
-    drawButton("drop", true, dropsTrainingCopies(item) ? "Drop in train" : "Drop all");
+    drawButton("drop", true, "Drop all");
   } else {
     const kept = item && getKeepingChoice(item);
-    drawButton("accept", item?.suggested, "Accept ", ...suggestion);
+    if (is_sampling) drawButton("accept", kept, "Yes", ...(kept ? [": ", renderChoice(kept)] : []));
+    else drawButton("accept", item?.suggested, "Accept ", ...suggestion);
     drawButton("keep", kept, "Keep ", kept ? renderChoice(kept) : "");
     drawButton("drop", item, "Drop");
   }
-  drawButton("other", item);
+  // A button that would repeat the green one is hidden, and its key still works.
+  getButton("keep").hidden = is_sampling;
+  getButton("drop").hidden = leakingSplits.length > 0;
+  drawButton("other", item && !leakingSplits.length, is_sampling ? "No…" : "Other…");
+  drawButton("every", item && isGrid());
+  getButton("every").hidden = !isGrid() || is_sampling;
   drawButton("skip", item && !state.overview.is_sampling);
   const choiceCount = item && isGrid() ? listTileItems().filter(getTileChoice).length : 0;
   drawButton("save", item && isGrid(), choiceCount || !item ? `Save ${choiceCount}` : "Next");
@@ -92,6 +129,6 @@ function drawFooter() {
 }
 
 export function mountFooter() {
-  subscribe(["screen", "marks", "history", "classes"], drawFooter);
+  subscribe(["screen", "marks", "history", "classes", "work", "find"], drawFooter);
   for (const id of Object.keys(HANDLERS)) getButton(id).onclick = (event) => activateButton(id, event);
 }

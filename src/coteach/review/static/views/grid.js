@@ -36,7 +36,7 @@ function renderTile(item, index) {
     onfocus: () => setCursor(index),
   });
   mark.append(createElement("span", { className: "line was" }, label), createElement("span", { className: "line verdict" }));
-  const zoom = createButton("+", () => openZoom(item.row, item.image), { className: "magnify", tabIndex: -1, ariaLabel: "Look closer" });
+  const zoom = createButton("+", () => openZoom(item.row), { className: "magnify", tabIndex: -1, ariaLabel: "Look closer" });
   return createElement("div", { className: "tile" }, mark, zoom);
 }
 

@@ -1,44 +1,33 @@
 // The tabs, the queue menu and the filters.
 
+import { loadWork } from "../actions/loading.js";
 import { navigate, toggleMode } from "../actions/navigation.js";
-import { isBrowsing, isGrid, isSetQueue, listQueues } from "../state/selectors.js";
+import { runTask } from "../actions/tasks.js";
+import { isBrowsing, isFoundQueue, isGrid, isSetQueue, listQueues } from "../state/selectors.js";
 import { state, subscribe } from "../state/store.js";
 import { findElement, getButton, getElement, releaseFocus } from "../utils/dom.js";
-import { formatNumber } from "../utils/text.js";
 import { renderName, renderShortName } from "./names.js";
 import { listClassOptions, pickOption } from "./picker.js";
+import { TITLES } from "./work.js";
 
-/** @type {Record<string, string>} */
-const QUEUE_TITLES = {
-  suspects: "Suspect labels",
-  outliers: "Images of no class",
-  conflicts: "Conflicting duplicates",
-  leaks: "Leaks into val or test",
-  votes: "Votes that disagree",
-  unlabelled: "Unlabelled",
-  changed: "Changed since their decision",
-  all: "All, likeliest wrong first",
-  typical: "A class, typical first",
-  atypical: "A class, typical last",
-  "spot-check": "Spot check",
-};
 const tabs = findElement("nav", HTMLElement).querySelectorAll("button");
 const menu = findElement("#queue", HTMLSelectElement);
 
 function drawHeader() {
-  const { name, queues, pairs, is_sampling } = state.overview;
+  const { name, is_sampling } = state.overview;
   const { view, queue, label, suggested } = state.location;
   document.title = getElement("title").textContent = `${is_sampling ? "Spot check" : "Review"}: ${name}`;
   for (const tab of tabs) {
     tab.ariaCurrent = tab.dataset.view === view ? "page" : null;
-    tab.hidden = is_sampling && tab.dataset.view === "classes";
+    tab.hidden = is_sampling && !["queue", "history"].includes(tab.dataset.view ?? "");
   }
-  const options = listQueues().map((key) => new Option(QUEUE_TITLES[key] + (key in queues ? ` (${formatNumber(queues[key])})` : ""), key));
+  const options = [...new Set([...listQueues(), queue])].map((key) => new Option(TITLES[key], key));
   if (menu.textContent !== options.map((option) => option.text).join("")) menu.replaceChildren(...options);
   menu.value = queue;
   getButton("class-filter").replaceChildren(label ? renderShortName(label) : "All labels");
   getButton("pair-filter").replaceChildren(...(suggested ? ["→ ", renderShortName(suggested)] : ["All confusions"]));
-  getButton("pair-filter").disabled = isBrowsing() || !pairs.length;
+  getButton("pair-filter").disabled = isBrowsing() || queue === "skipped";
+  getButton("class-filter").disabled = isFoundQueue() || queue === "skipped";
   for (const id of ["class-filter", "pair-filter", "retrain"]) getButton(id).hidden = is_sampling;
   findElement("#mode span", HTMLElement).textContent = isGrid() ? "Single" : "Grid";
   getButton("mode").disabled = isSetQueue();
@@ -51,7 +40,8 @@ async function filterByLabel() {
 }
 
 async function filterByPair() {
-  const options = state.overview.pairs.map(([label, suggested, count]) => ({
+  await runTask(loadWork);
+  const options = state.work.pairs.map(([label, suggested, count]) => ({
     text: `${label} ${suggested}`,
     parts: [renderName(label), " → ", renderName(suggested), ` (${count})`],
     value: { label, suggested },
@@ -63,7 +53,7 @@ async function filterByPair() {
 
 export function mountHeader() {
   subscribe(["overview", "location"], drawHeader);
-  for (const tab of tabs) tab.onclick = () => navigate({ view: tab.dataset.view, search: "" });
+  for (const tab of tabs) tab.onclick = () => navigate({ view: tab.dataset.view, search: "", ...(isFoundQueue() ? { queue: "suspects" } : {}) });
   getButton("class-filter").onclick = filterByLabel;
   getButton("pair-filter").onclick = filterByPair;
   getButton("mode").onclick = toggleMode;
@@ -74,7 +64,7 @@ export function mountHeader() {
     isPointerInput = false;
   };
   menu.onchange = () => {
-    navigate({ queue: menu.value, suggested: "" });
+    navigate({ queue: menu.value, suggested: "", search: "" });
     if (isPointerInput) releaseFocus();
   };
 }

@@ -34,7 +34,7 @@ function renderEntry(entry) {
   buttons.push(createButton("Withdraw", createHandler(WITHDRAW)));
   const isKept = entry.action === "label" && entry.label === entry.given;
   const verdict = isKept ? [renderName(entry.given), ", kept"] : [renderName(entry.given), " → ", renderChoice(entry, renderName)];
-  const details = [entry.time && new Date(entry.time).toLocaleString(), entry.source === "spot-check" && "spot check", row === null && "not in this run"];
+  const details = [entry.time && new Date(entry.time).toLocaleString(), entry.source === "spot-check" && "spot check", row === null && "not in this data"];
   const text = createElement(
     "div",
     {},

@@ -19,7 +19,7 @@ export function createImage(row, size, alt = "") {
  * @param {string} name
  */
 export const createZoomableImage = (row, size, name) =>
-  createButton(createImage(row, size, name), () => openZoom(row, name), { className: "zoomable", title: "Look closer" });
+  createButton(createImage(row, size, name), () => openZoom(row), { className: "zoomable", title: "Look closer" });
 
 /** @param {HTMLImageElement} image */
 export const isLoaded = (image) => image.complete && image.naturalWidth > 0;

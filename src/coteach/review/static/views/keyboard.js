@@ -1,35 +1,22 @@
 // Keyboard shortcuts. They are inactive while a field, a menu or a dialog has the focus.
 
 import { moveCursor } from "../actions/grid.js";
-import { getCurrentItem, isGrid, isSet } from "../state/selectors.js";
+import { openMatches } from "../actions/navigation.js";
+import { getCurrentItem, isGrid } from "../state/selectors.js";
 import { state } from "../state/store.js";
-import { getButton, isComposing, releaseFocus } from "../utils/dom.js";
+import { getButton, getLetter, isComposing, releaseFocus } from "../utils/dom.js";
 import { activateButton } from "./footer.js";
 import { getArrowOffset } from "./grid.js";
 import { openZoom } from "./zoom.js";
 
 /** @type {Record<string, string>} */
-const BUTTON_IDS = { a: "accept", k: "keep", c: "other", d: "drop", s: "skip", u: "undo", r: "redo" };
+const BUTTON_IDS = { a: "accept", k: "keep", c: "other", d: "drop", e: "every", s: "skip", u: "undo", r: "redo" };
 
 /**
  * @param {Event} event
  * @param {string} selector
  */
 const isTargetInside = ({ target }, selector) => target instanceof Element && target.closest(selector) !== null;
-
-/**
- * On a non-Latin layout, returns the letter that QWERTY has on the same physical key.
- * @param {KeyboardEvent} event
- */
-function getLetter({ key, code }) {
-  const isOtherScript = /^[\p{L}\p{M}]{1,2}$/u.test(key) && !/\p{Script=Latin}/u.test(key);
-  return (isOtherScript ? code.replace(/^Key/, "") : key).toLowerCase();
-}
-
-function zoomCurrentItem() {
-  const item = getCurrentItem();
-  if (item) openZoom(item.row, (isSet(item) ? item.members.find(({ row }) => row === item.row) : item)?.image ?? "");
-}
 
 /** @param {KeyboardEvent} event */
 function findCommand(event) {
@@ -38,7 +25,9 @@ function findCommand(event) {
   if (BUTTON_IDS[letter]) return () => activateButton(BUTTON_IDS[letter]);
   if (state.location.view !== "queue") return null;
   if (letter === "g") return () => getButton("mode").click();
-  if (letter === "z") return zoomCurrentItem;
+  const row = getCurrentItem()?.row;
+  if (letter === "z") return row !== undefined && (() => openZoom(row));
+  if (letter === "f") return row !== undefined && !state.overview.is_sampling && (() => openMatches("similar", String(row)));
   return isGrid() && event.key === "Enter" && !isTargetInside(event, "button:not(.mark)") && (() => activateButton("save"));
 }
 

@@ -2,14 +2,22 @@
 
 /** @import { MessagePart } from "../state/types.js" */
 
+import { undoStep } from "../actions/undo.js";
 import { isBusy } from "../state/selectors.js";
 import { state, subscribe } from "../state/store.js";
-import { getElement, getMain, showText } from "../utils/dom.js";
+import { createButton, createElement, getElement, getMain, showText } from "../utils/dom.js";
+import { createImage } from "./images.js";
 import { renderChoice, renderName } from "./names.js";
+
+const MAX_THUMBNAIL_COUNT = 6;
 
 /** @param {MessagePart} part */
 function renderMessagePart(part) {
   if (typeof part === "string") return part;
+  if ("savedRows" in part) {
+    const images = part.savedRows.slice(0, MAX_THUMBNAIL_COUNT).map((row) => createImage(row, state.location.mode === "grid" ? "small" : "large"));
+    return images.length ? createElement("span", { id: "saved" }, ...images, createButton("Undo", undoStep)) : "";
+  }
   return "choice" in part ? renderChoice(part.choice) : renderName(part.className);
 }
 

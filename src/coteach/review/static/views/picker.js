@@ -2,20 +2,23 @@
 
 /** @import { Child } from "../utils/dom.js" */
 
+import { addClass } from "../actions/decisions.js";
 import { createLabelChoice } from "../state/choices.js";
 import { state } from "../state/store.js";
 import { createElement, getDialog, getElement, getInput, isComposing, isRepeatedClick } from "../utils/dom.js";
 import { searchEntries } from "../utils/text.js";
 import { renderName } from "./names.js";
+import { askForName } from "./question.js";
 
 /**
  * Resolves to the `value` of the selected option, or to undefined if the dialog is dismissed.
  * @template Value
  * @param {string} title
  * @param {{text: string, parts: Child[], value: Value}[]} options Searched by `text`, and shown as `parts`.
+ * @param {(name: string) => Value} [fromNewClass] If given, the user can also add a class.
  * @returns {Promise<Value | undefined>}
  */
-export function pickOption(title, options) {
+export function pickOption(title, options, fromNewClass) {
   const [dialog, search, list] = [getDialog("picker"), getInput("picker-search"), getElement("matches")];
   /** @type {PromiseWithResolvers<Value | undefined>} */
   const { promise, resolve } = Promise.withResolvers();
@@ -56,6 +59,19 @@ export function pickOption(title, options) {
     else return;
     event.preventDefault();
   };
+  getElement("picker-cancel").onclick = () => closePicker();
+  getElement("picker-new").hidden = !fromNewClass;
+  getElement("picker-new").onclick = async () => {
+    dialog.close();
+    let name = "";
+    /** @param {string} text */
+    async function submitName(text) {
+      name = await addClass(text);
+      return state.error;
+    }
+    await askForName({ title: "A new class", confirm: "Add it", note: "It joins the next training." }, search.value, submitName);
+    resolve(name ? fromNewClass?.(name) : undefined);
+  };
   dialog.oncancel = () => resolve(undefined);
   // The second click of a double-click on the opening button hits the backdrop.
   dialog.onclick = (event) => {
@@ -71,4 +87,4 @@ export function pickOption(title, options) {
 export const listClassOptions = (names = state.overview.classes) =>
   names.map((name) => ({ text: name, parts: [renderName(name)], value: name }));
 
-export const pickLabelChoice = async () => createLabelChoice(await pickOption("Choose a class", listClassOptions()));
+export const pickLabelChoice = async () => createLabelChoice(await pickOption("Choose a class", listClassOptions(), (name) => name));

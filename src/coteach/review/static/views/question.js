@@ -1,4 +1,4 @@
-import { getDialog, getElement, isComposing, isRepeatedClick } from "../utils/dom.js";
+import { createElement, getDialog, getElement, isComposing, isRepeatedClick } from "../utils/dom.js";
 
 /**
  * Ignores the second click of the double-click that opened the dialog.
@@ -33,4 +33,19 @@ export function askQuestion({ title, body, confirm, cancel = "Cancel" }) {
   const textField = dialog.querySelector("input[type=text]");
   (textField instanceof HTMLInputElement ? textField : getElement("question-title")).focus();
   return promise;
+}
+
+/**
+ * Asks until a name is accepted or the user cancels. A refused name stays in the field.
+ * @param {{title: string, confirm: string, note: string}} question
+ * @param {string} value
+ * @param {(name: string) => Promise<string>} submitName Resolves to the reason for a refusal, if any.
+ */
+export async function askForName({ title, confirm, note }, value, submitName) {
+  const input = createElement("input", { type: "text", value, required: true, dir: "auto", ariaLabel: "The name" });
+  const refusal = createElement("p", { role: "alert", className: "given" });
+  while (await askQuestion({ title, body: [input, refusal, createElement("p", {}, note)], confirm })) {
+    refusal.textContent = await submitName(input.value);
+    if (!refusal.textContent) return;
+  }
 }

@@ -2,15 +2,17 @@
 
 /** @import { ImageItem } from "../state/types.js" */
 
+import { openMatches } from "../actions/navigation.js";
 import { getImageUrl, listImageItems } from "../state/selectors.js";
 import { state } from "../state/store.js";
-import { createElement, getElement } from "../utils/dom.js";
+import { createButton, createElement, getElement } from "../utils/dom.js";
 import { waitForPaint } from "../utils/timing.js";
 import { watchImages } from "./exposure.js";
 import { createZoomableImage } from "./images.js";
 import { renderFileName, renderName } from "./names.js";
 import { renderMember } from "./set.js";
 
+const MAX_TWIN_COUNT = 3;
 const preloadedUrls = new Set();
 
 /**
@@ -29,6 +31,7 @@ function renderExamples(title, className, label, rows = []) {
 function renderNotes(item) {
   const notes = [
     typeof item.p_wrong === "number" && `${Math.round(100 * item.p_wrong)}% likely that the label is wrong.`,
+    item.suggested && typeof item.confidence === "number" && `${Math.round(100 * item.confidence)}% likely that the suggestion is right.`,
     item.outlier && "It looks like no class at all.",
     item.votes && `Votes: ${item.votes}.`,
     item.earlier_decision && `Its file has changed since this decision: ${item.earlier_decision}.`,
@@ -48,11 +51,13 @@ export function drawSingle() {
   const caption = createElement("figcaption", { id: "name" }, renderFileName(item.image));
   subject.replaceChildren(createZoomableImage(item.row, "large", "The image to decide on"), caption);
   const subjectLoaded = watchImages(subject);
+  if (item.twins?.length) subject.append(createElement("div", { id: "twins" }, ...item.twins.slice(0, MAX_TWIN_COUNT).map((twin) => renderMember(twin, "small"))));
   const label = item.is_dropped ? "dropped" : item.label;
+  /** @type {HTMLElement[]} */
   const parts = [renderExamples("Labelled as, with typical examples", item.suggested ? "given" : "", label, item.label_examples)];
   if (item.suggested) parts.push(renderExamples("Suggested, with typical examples", "suggested", item.suggested, item.suggested_examples));
   parts.push(renderNotes(item));
-  if (item.twins?.length) parts.push(createElement("div", { className: "examples" }, ...item.twins.map((twin) => renderMember(twin, "small"))));
+  if (!state.overview.is_sampling) parts.push(createButton("Find similar images", () => openMatches("similar", String(item.row)), { id: "similar" }));
   evidence.replaceChildren(...parts);
   evidence.scrollTop = 0;
   // The server renders one image per core at a time, so the examples are requested after the subject.

@@ -6,11 +6,10 @@ import { getElement, showText } from "../utils/dom.js";
 import { formatCount, formatNumber } from "../utils/text.js";
 
 function drawCounts() {
-  const { total, left, skipped, suspects, held_out_suspects: heldOutCount } = state.screen;
+  const { total, left, skipped } = state.screen;
   const doneCount = isBrowsing() ? skipped : total - left;
   const parts = [`${formatNumber(doneCount)} of ${formatCount(total, isSetQueue() ? "set" : "image")} ${isBrowsing() ? "browsed" : "decided"}`];
   if (skipped && !isBrowsing()) parts.push(`${formatNumber(skipped)} skipped`);
-  if (suspects !== undefined) parts.push(`${formatCount(suspects, "suspect")} left${heldOutCount ? `, and ${formatNumber(heldOutCount)} in val or test` : ""}`);
   getElement("counts").textContent = parts.join(" · ");
   Object.assign(getElement("progress"), { max: total || 1, value: doneCount });
 }
@@ -25,7 +24,7 @@ function drawEstimate() {
   // As in the terminal, the interval is rounded outwards.
   const [low, high] = [Math.floor, Math.ceil].map((round, index) => (round(1000 * estimate.noise_interval[index]) / 10).toFixed(1));
   const rate = (100 * estimate.noise_rate).toFixed(1);
-  getElement("estimate").textContent = `about ${formatNumber(estimate.wrong_left)} wrong left: ${rate}% (${low}% to ${high}%)`;
+  getElement("estimate").textContent = `about ${formatNumber(estimate.wrong_left)} wrong left in training: ${rate}% (${low}% to ${high}%)`;
   const isLowYield = !estimate.is_worthwhile && ["suspects", "all"].includes(state.location.queue);
   const odds = estimate.expected_yield > 0.01 ? `about 1 in ${Math.round(1 / estimate.expected_yield)}` : "under 1 in 100";
   showText("advice", isLowYield ? `More reviewing here is no longer worth it: ${odds} of the next labels should be wrong.` : "");

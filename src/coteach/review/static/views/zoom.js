@@ -1,13 +1,16 @@
 // An image at full resolution. Its viewport scrolls, so the arrow keys pan it.
 
 import { getImageUrl } from "../state/selectors.js";
-import { createElement, findElement, getDialog, getElement } from "../utils/dom.js";
-import { renderFileName } from "./names.js";
+import { createElement, findElement, getButton, getDialog, getElement, getLetter } from "../utils/dom.js";
+import { describeZoomedRow, mountZoomActions } from "./zoom-actions.js";
 
 const ZOOM_FACTOR = 1.5;
 const MAX_SCALE = 32;
 /** @type {Record<string, string>} */
-const BUTTON_IDS = { "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-fit", 1: "zoom-actual" };
+const BUTTON_IDS = {
+  ...{ "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-fit", 1: "zoom-actual", z: "zoom-close" },
+  ...{ a: "zoom-accept", k: "zoom-keep", c: "zoom-other", d: "zoom-drop", f: "zoom-similar" },
+};
 const [dialog, viewport, output] = [getDialog("zoom"), getElement("zoom-viewport"), findElement("#zoom-scale", HTMLOutputElement)];
 let image = new Image();
 let scale = 1;
@@ -34,17 +37,14 @@ function setScale(requestedScale, anchor) {
   output.value = `${Math.round(100 * scale)}% of ${image.naturalWidth} × ${image.naturalHeight}`;
 }
 
-/**
- * @param {number} row
- * @param {string} name
- */
-export function openZoom(row, name) {
-  image = createElement("img", { src: getImageUrl(row, "full"), alt: name, draggable: false });
+/** @param {number} row */
+export function openZoom(row) {
+  image = createElement("img", { src: getImageUrl(row, "full"), alt: "The image at full resolution", draggable: false });
   image.onload = () => setScale(getFittingScale());
   image.onerror = () => (output.value = "It cannot be loaded.");
   output.value = "Loading…";
-  getElement("zoom-name").replaceChildren(renderFileName(name));
   viewport.replaceChildren(image);
+  describeZoomedRow(row);
   dialog.showModal();
 }
 
@@ -83,8 +83,12 @@ export function mountZoom() {
   };
   for (const [id, handler] of Object.entries(handlers)) getElement(id).onclick = handler;
   dialog.onkeydown = (event) => {
-    if (!(event.ctrlKey || event.metaKey || event.repeat)) handlers[BUTTON_IDS[event.key]]?.();
+    const id = BUTTON_IDS[getLetter(event)];
+    if (!id || event.ctrlKey || event.metaKey || event.repeat) return;
+    event.preventDefault(); // Otherwise the letter is typed into the picker that it opens.
+    getButton(id).click();
   };
+  mountZoomActions();
   viewport.addEventListener("wheel", (event) => {
     event.preventDefault();
     setScale(scale * ZOOM_FACTOR ** -Math.max(-1, Math.min(1, event.deltaY / 100)), event);
