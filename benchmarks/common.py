@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import coteach
 from coteach.config.readouts import OUTPUT
 from coteach.config.runtime import resolve_runtime
 from coteach.config.settings import QUALITIES
@@ -72,6 +73,15 @@ class Column:
             self.read(split).train,
         )
         return extractor.extract_features(rows.sources).values
+
+    def load_run(self, directory: Path | None = None) -> coteach.Run:
+        """A default run on the training split. It is made unless `directory` has one."""
+        directory = directory or RESULTS / "runs" / str(self)
+        if (directory / "run.json").exists():
+            return coteach.load(directory)
+        return coteach.train(
+            self.get_path("train"), directory, label_column=self.name, history=False
+        )
 
     def __str__(self) -> str:
         return f"{self.directory.name} {self.name}"

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import coteach
 from benchmarks import peer
-from benchmarks.common import RESULTS, Column, Stopwatch, parse_column, print_table
+from benchmarks.common import Column, Stopwatch, parse_column, print_table
 from coteach.auditing.arrays import encode_one_hot
 from coteach.config.runtime import resolve_runtime
 from coteach.data.listing import ReadOptions
@@ -155,10 +155,11 @@ def main() -> None:
     parser.add_argument("--set", nargs="*", default=[], metavar="SETTING=VALUE")
     arguments = parser.parse_args()
     column = parse_column(arguments.case)
-    directory = arguments.teacher or RESULTS / "teachers" / str(column)
-    if not (directory / "run.json").exists():
-        coteach.train(column.get_path("train"), directory, label_column=column.name, history=False)
-    case = Case(column, coteach.load(directory), dict(text.split("=", 1) for text in arguments.set))
+    case = Case(
+        column,
+        column.load_run(arguments.teacher),
+        dict(text.split("=", 1) for text in arguments.set),
+    )
     rows = ([name, *case.score_arm(*ARMS[name])] for name in arguments.arms)
     print_table([str(column), "Accuracy", "k*", "Seconds"], rows)
 

@@ -22,7 +22,7 @@ DEVELOPMENT_SETS = {
     "cifar100": [(OUTPUT,), (OUTPUT,), ("12:mean",)],
     "scans": [(OUTPUT,), (OUTPUT, "3:mean")],
 }
-# No default was chosen with the results on these in view.
+# The audit's constants were not chosen on these; the choice of features has seen `signs`.
 HELD_OUT_SETS = {
     "signs": [("6:centre", "9:centre"), ("6:centre",), (OUTPUT,)],
     "digits": [("pixels",)],

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from coteach.auditing.class_faults import ClassFault as ClassFault
     from coteach.auditing.fitted import SampleScores as SampleScores
     from coteach.auditing.spot_check import SpotCheck as SpotCheck
+    from coteach.auditing.tags.auditor import MultiLabelAuditor as MultiLabelAuditor
+    from coteach.auditing.tags.auditor import TagScores as TagScores
     from coteach.config.settings import Settings as Settings
     from coteach.errors import CoteachError as CoteachError
     from coteach.models.nested_dropout import NestedDropout as NestedDropout
@@ -48,6 +50,8 @@ _MODULE_BY_NAME = {
     "Inspection": "api.inspect",
     "LabelAuditor": "auditing.auditor",
     "Match": "api.search",
+    "MultiLabelAuditor": "auditing.tags.auditor",
+    "TagScores": "auditing.tags.auditor",
     "NestedDropout": "models.nested_dropout",
     "Prediction": "api.predict",
     "Run": "api.run",

@@ -175,7 +175,7 @@ def test_no_suggestion_is_applied_to_a_block_from_another_source(tmp_path):
         3
     ).normal(0, 3, 64)
     run = coteach.audit(write_frame(tmp_path / "data", labels), tmp_path / "run", features=features)
-    assert "In a block unlike the rest" in run.summary()
+    assert "In a group unlike the rest" in run.summary()
     run.relabel(tmp_path / "out.csv", threshold=0.5)
     changed = np.flatnonzero(pd.read_csv(tmp_path / "out.csv")["label_source"] == "model-labelled")
     assert len(changed) >= 8 and changed.max() < 600
@@ -371,7 +371,7 @@ def test_a_bad_export_is_refused(name, content, message, tmp_path):
     make_image(0, 0).save(tmp_path / "a.png")
     (tmp_path / name).write_text(content)
     with pytest.raises(CoteachError, match=message):
-        coteach.inspect(tmp_path / name)
+        coteach.inspect(tmp_path / name, multi_label=False)
 
 
 def test_unnamed_rows_are_known_by_their_values(tmp_path):

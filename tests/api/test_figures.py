@@ -75,7 +75,7 @@ def test_train_and_evaluate_agree_on_hard_images(tmp_path, tiny, precision):
 
 
 def test_the_manuals_script_gives_the_probabilities_of_predict(run, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/getting-started.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/shipping.md").read_text()
     (script,) = (
         code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "onnxruntime" in code
     )

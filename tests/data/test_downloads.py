@@ -183,13 +183,6 @@ def test_case_can_be_kept_apart_on_request(tmp_path):
     assert "3 classes" in run_cli("inspect", table, "--case-sensitive").stdout
 
 
-@pytest.mark.parametrize("separator", [" ", "|", ", ", ";"])
-def test_several_tags_are_refused(tmp_path, separator):
-    labels = ["oak", "elm", "ash", f"oak{separator}elm", f"elm{separator}ash"]
-    with pytest.raises(coteach.CoteachError, match="several labels"):
-        coteach.inspect(write_labels(tmp_path, labels))
-
-
 @pytest.mark.parametrize("names", ["xmin ymin xmax ymax", "xtl ytl xbr ybr", "x_min y_min w h"])
 def test_boxes_are_not_votes(tmp_path, names):
     rows = [(n, c, 0, 0, 9, 9) for n, c in 2 * save_images(tmp_path, "{n}.png")]

@@ -91,9 +91,6 @@ def test_another_encoding_names_the_setting(read, encoding):
         ("image,label,class\nb,x,y", "set label_column to one of 'image', 'label', 'class'"),
         ("image,path,label\nb,b,x", "set image_column"),
         ("image,breed,is_valid,verified\nb,pug,1,0\nc,lab,0,0", "set label_column"),
-        ("image,cat,dog\nb,1,1", "'b' has several labels"),
-        ("image,label\nb,\"['cat', 'dog']\"", "several labels"),
-        ("image,label\nb,['cat' 'dog']", "several labels"),
         ("image,label\nb,cat,dog", "more cells than the header"),
         ('image,label\nb,"cat\nc,dog\n', "quotes"),
         ("image,label\n", "no rows"),
@@ -103,6 +100,15 @@ def test_another_encoding_names_the_setting(read, encoding):
 def test_refusals(read, text, message):
     with pytest.raises(coteach.CoteachError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "rows", ["cat,dog\nb,1,1", "label\nb,\"['cat', 'dog']\"", "label\nb,['cat' 'dog']"]
+)
+def test_tags_are_refused_where_one_class_is_required(read, rows):
+    assert read(f"image,{rows}")[0][1] == "cat; dog"
+    with pytest.raises(coteach.CoteachError, match="'b' has several labels"):
+        read(f"image,{rows}", multi_label=False)
 
 
 def test_a_missing_file_is_not_replaced_by_its_homonym_in_another_split(read, tmp_path):

@@ -110,7 +110,7 @@ def test_no_class_appears_that_nobody_asked_for(data, audit, tmp_path):
     decide(run, {"data/blue/2-1.png": "001", "data/blue/2-2.png": "002"})
     other = audit(table, label_column="size", corrections=run.directory / "corrections.csv")
     assert other.classes == ["001", "big"] and not other.record.data.decisions
-    assert "2 on other labels of these images" in other.summary()
+    assert "2 made for another set of labels" in other.summary()
 
     path = run.directory / "corrections.csv"
     path.write_text(path.read_text().replace(",00", ","))

@@ -40,7 +40,7 @@ def test_an_unrelated_task_on_the_same_images_gets_no_decision(root, history):
     audit_project("a", "a/run", corrections={"01.png": "drop", "02.png": "hexagon"})
     run = audit_project("b", "b/run", history=history)
     assert (run.classes, len(run.labels), run.suspects) == (["indoor", "outdoor"], 90, [])
-    assert ("2 on other labels of these images" in run.summary()) == history
+    assert ("2 made for another set of labels" in run.summary()) == history
     assert not any(run.relabel("b/clean.csv").values())
 
 

@@ -168,10 +168,9 @@ def test_accuracy_is_that_of_test_images_without_leaks(page, runs):
     frame = runs["trained"].to_frame().query("split == 'test' and not leak")
     is_correct = ~frame.image.str.contains("wrong")
     recalls, count = is_correct.groupby(frame.label).mean(), len(frame) + 1  # with the unseen image
-    assert (
-        f"{is_correct.sum() / count:.1%} on {count} test images without leaks "
-        f"{recalls.sum() / 4:.1%} balanced"
-    ) in get_text(page, "#accuracy")
+    text = get_text(page, "#accuracy")
+    assert f"{is_correct.sum() / count:.1%} on {count} test images without leaks 95% inter" in text
+    assert f"{recalls.sum() / 4:.1%} as a mean of the classes" in text
     assert get_text(page, "#accuracy .worst") == f"unseen 0% {CAT} {recalls[CAT]:.0%}"
     assert read_class_table(page)["unseen"]["Wrong"] == "–"
     assert "Wrong labels count as misses" in get_text(page, "#accuracy")
@@ -180,7 +179,10 @@ def test_accuracy_is_that_of_test_images_without_leaks(page, runs):
 
 @pytest.mark.parametrize(
     ("source", "expected"),
-    [("val split", r"on \d+ val images"), ("held-out labels", "12.3% on held-out noisy labels")],
+    [
+        ("val split", r"on \d+ val images"),
+        ("held-out labels", "12.3% on images kept out of training"),
+    ],
 )
 def test_without_a_test_split_the_validation_accuracy_leads(page, runs, source, expected):
     metrics = {"test_accuracy": None, "validated_on": source, "validation_accuracy": 0.123}

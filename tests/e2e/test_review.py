@@ -53,7 +53,7 @@ def test_keys_decide_and_a_killed_server_loses_nothing(review_run, start_server,
     assert get_name(page) == fifth and read_decisions(review_run) == expected
 
     page = open_page(server := start_server(review_run, server_type=Server))
-    expect(page.locator("#counts")).to_contain_text(f" {suspect_count - 4} suspects left")
+    expect(page.locator("#counts")).to_contain_text(f"4 of {suspect_count} images decided")
     server.process.send_signal(signal.SIGINT)
     assert (
         "Next: coteach train" in server.process.communicate()[0] and server.process.returncode == 0

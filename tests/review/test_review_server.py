@@ -154,8 +154,6 @@ def test_renames_reach_later_runs_and_cleaned_data_until_withdrawn(class_run, ti
     for names in ((WREN, FINCH), (FINCH, "bird"), ("T-Shirt", "t-shirt")):
         rename_class(session, *names)
     session.save_choices([Choice("T-Shirt/1.png", "label", "bird")])
-    with pytest.raises(coteach.CoteachError, match="has been renamed"):
-        rename_class(session, "bird", WREN)
     assert old.relabel(tmp_path / "cleaned")["renamed"] == 118
     assert len(list((tmp_path / "cleaned/bird").iterdir())) == 82
 

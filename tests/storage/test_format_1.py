@@ -100,7 +100,7 @@ def test_keys_and_seeds_are_those_of_format_1(run):
         assert old[section].keys() <= new[section].keys()
     for name in ("labels.csv", "duplicates.csv", "skipped.csv"):
         old, new = ((d / name).read_text().splitlines()[0] for d in (FORMAT_1 / "frozen", run))
-        assert new == old + ",split,ambiguous" * (name == "labels.csv")
+        assert new == old + ",split,ambiguous,confidence,priority" * (name == "labels.csv")
     old, new = (
         safetensors.safe_open(d / "model.safetensors", "pt") for d in (FORMAT_1 / "frozen", run)
     )

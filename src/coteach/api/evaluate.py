@@ -18,23 +18,21 @@ from coteach.decisions.images import ImageIndex
 from coteach.decisions.log import DecisionLog
 from coteach.decisions.resolution import Resolver, apply_resolution
 from coteach.errors import CoteachError, UnreadableImageError, build_unknown_name_error
-from coteach.pipeline.evaluate import Evaluation, Mistake, compare_runs, score_predictions
+from coteach.pipeline.evaluate import Evaluation, Mistake, compare_runs
 from coteach.pipeline.predictor import Predictor
 from coteach.pipeline.read import Data, read_data, select_evaluation_rows
+from coteach.pipeline.targets import Correctness
 from coteach.storage.migrations.images import read_run_images
 from coteach.storage.reading import check_unchanged
 
 
 class _Outcome(NamedTuple):
     dataset: Dataset  # under the run's classes
-    predicted: np.ndarray  # −1 for an unreadable image
-    confidences: np.ndarray
+    predicted: np.ndarray
+    correctness: Correctness
+    mistakes: list[Mistake]
     is_leak: np.ndarray
     skipped: list[Skipped]
-
-    @property
-    def labels(self) -> np.ndarray:
-        return self.dataset.splits["test"].labels
 
 
 def evaluate_run(
@@ -49,6 +47,8 @@ def evaluate_run(
         raise build_unknown_name_error("split", str(split), ["train", "val", "test"])
     predictor, other = predictors
     record = predictor.record
+    if other and other.record.is_multi_label != record.is_multi_label:
+        raise CoteachError("one of the runs predicts tags, and the other one class")
     listing, digests = add_digests(select_evaluation_rows(read_data(data, options), split))
     images = ImageIndex.from_listing(listing)
     listing = apply_resolution(listing, Resolver(log, images).resolve(), images)
@@ -59,19 +59,17 @@ def evaluate_run(
             "pass a table, or the directory that holds the class directories"
         )
     outcome = _predict_labels(predictor, dataset, device)
-    result = score_predictions(outcome.dataset, "test", outcome.predicted, outcome.is_leak)
-    result["skipped"], result["mistakes"] = len(outcome.skipped), _list_mistakes(outcome)
+    result = predictor.target.score(outcome.dataset, "test", outcome.predicted, outcome.is_leak)
+    result["skipped"], result["mistakes"] = len(outcome.skipped), outcome.mistakes
     if other:
         baseline = _predict_labels(other, dataset, device)
-        is_unseen = (
-            (outcome.labels >= 0) & (outcome.predicted >= 0) & ~outcome.is_leak & ~baseline.is_leak
-        )
+        is_unseen = outcome.correctness.is_scored & ~outcome.is_leak & ~baseline.is_leak
         if not is_unseen.any():
             raise CoteachError(
                 "one of the runs has trained on each of these images; compare them on others"
             )
         result["difference"] = compare_runs(
-            *((o.labels == o.predicted)[is_unseen] for o in (outcome, baseline))
+            *(o.correctness.is_right[is_unseen] for o in (outcome, baseline))
         )
     return result
 
@@ -79,31 +77,26 @@ def evaluate_run(
 def _predict_labels(predictor: Predictor, dataset: Dataset, device: str) -> _Outcome:
     dataset = adopt_classes(dataset, predictor.record.classes)
     samples, skipped = dataset.splits["test"], list(dataset.skipped)
-    predicted, confidences = np.full(len(samples), -1), np.zeros(len(samples))
+    target, names = predictor.target, [*dataset.classes, *dataset.unseen]
+    predicted, verdicts = target.allocate_predictions(len(samples)), {}
     for index, output in enumerate(predictor.predict(samples.sources, device)):
         if isinstance(output, UnreadableImageError):
             skipped.append(Skipped(samples.names[index], str(output)))
         else:
-            predicted[index], confidences[index] = (
-                output.probabilities.argmax(),
-                output.probabilities.max(),
-            )
-    check_mostly_readable(skipped, int(((samples.labels >= 0) & (predicted >= 0)).sum()))
+            predicted[index] = target.reduce_outputs(output.probabilities)
+            verdicts[index] = target.decide(output.probabilities, predictor.record.classes)
+    is_scored, is_right = correctness = target.judge(dataset, "test", predicted)
+    check_mostly_readable(skipped, int(is_scored.sum()))
     check_unchanged(predictor.directory, predictor.record)
     is_leak = read_run_images(predictor.directory, predictor.record).find_leaks(samples.rows)
-    return _Outcome(dataset, predicted, confidences, is_leak, skipped)
-
-
-def _list_mistakes(outcome: _Outcome) -> list[Mistake]:
-    dataset, labels, predicted = outcome.dataset, outcome.labels, outcome.predicted
-    classes, names = [*dataset.classes, *dataset.unseen], dataset.splits["test"].names
     mistakes = [
         Mistake(
-            image=names[row],
-            label=classes[labels[row]],
-            predicted=classes[predicted[row]],
-            confidence=float(outcome.confidences[row]),
+            image=samples.names[row],
+            label=names[samples.labels[row]],
+            predicted=verdicts[row].label,
+            confidence=verdicts[row].confidence,
         )
-        for row in np.flatnonzero((labels >= 0) & (predicted >= 0) & (labels != predicted))
+        for row in np.flatnonzero(is_scored & ~is_right).tolist()
     ]
-    return sorted(mistakes, key=lambda mistake: -mistake["confidence"])
+    mistakes.sort(key=lambda mistake: -mistake["confidence"])
+    return _Outcome(dataset, predicted, correctness, mistakes, is_leak, skipped)

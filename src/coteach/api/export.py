@@ -130,7 +130,9 @@ def _export_torch(predictor: Predictor, out: Path, _: ExportOptions) -> str:
     record = predictor.record
     reference = _compute_reference(predictor, is_exact=predictor.spec.mode == "finetune")
     program = torch_file.trace_program(predictor.restore_module(), reference.pixels)
-    metadata = build_metadata(record.classes, predictor.preprocessing, record.k_star)
+    metadata = build_metadata(
+        record.classes, predictor.preprocessing, record.k_star, predictor.spec
+    )
     files = {"metadata.json": json.dumps(metadata)}
     content = torch_file.serialise_program(program, files)
     check = reference.check_outputs(torch_file.compute_probabilities(content, reference.pixels))
@@ -158,7 +160,9 @@ def _export_timm(predictor: Predictor, out: Path) -> None:
         (directory := Path(parent, "model")).mkdir()
         try:
             timm_directory.write_timm_model(directory, ensemble, record)
-            actual = timm_directory.compute_probabilities(directory, reference.pixels)
+            actual = timm_directory.compute_probabilities(
+                directory, reference.pixels, ensemble.activation
+            )
         except (RuntimeError, AttributeError) as error:
             raise CoteachError(
                 f"timm's classifier for {record.architecture} is not one linear layer; "

@@ -13,6 +13,7 @@ from coteach.data.images import check_header, decode_image
 from coteach.data.listing import ReadOptions
 from coteach.data.sources import Source, is_remote_file, read_bytes, read_sources, sort_for_reading
 from coteach.data.sources.filesystem import map_requests
+from coteach.data.tag_matrix import encode_tags
 from coteach.errors import CoteachError, UnreadableImageError
 from coteach.pipeline.read import Data, read_data
 
@@ -22,6 +23,7 @@ class Inspection(TypedDict):
 
     Attributes:
         layout: The name of the detected layout, such as "table".
+        multi_label: Whether each image has a set of tags, which `classes` then lists.
         columns: The table's column for each role, such as "image" and "label".
         found: The number of images found, which equals `used` plus the length of `skipped`.
         used: The number of usable images.
@@ -36,6 +38,7 @@ class Inspection(TypedDict):
     """
 
     layout: str
+    multi_label: bool
     columns: dict[str, str]
     found: int
     used: int
@@ -81,14 +84,17 @@ def inspect(
         check_trainable(dataset)
     except CoteachError as error:
         refusal = str(error)
-    names = [*dataset.classes, *dataset.unseen]
+    names = [*dataset.outputs, *dataset.unseen]
     splits = {name: samples for name, samples in dataset.splits.items() if len(samples)}
     counts = {
-        name: np.bincount(s.labels[s.labels >= 0], minlength=len(names))
+        name: (encode_tags(dataset, name).given > 0).sum(0)
+        if listing.is_multi_label
+        else np.bincount(s.labels[s.labels >= 0], minlength=len(names))
         for name, s in splits.items()
     }
     return Inspection(
         layout=listing.layout,
+        multi_label=listing.is_multi_label,
         columns=listing.columns,
         found=dataset.used + len(dataset.skipped),
         used=dataset.used,
@@ -98,7 +104,8 @@ def inspect(
         },
         unseen_classes=dataset.unseen,
         unlabelled=sum(int((samples.labels < 0).sum()) for samples in splits.values()),
-        with_several_votes=sum(len(samples.votes) for samples in splits.values()),
+        with_several_votes=sum(len(s.votes) for s in splits.values())
+        * (not listing.is_multi_label),
         merged_spellings=dataset.merged,
         skipped=[item._asdict() for item in dataset.skipped],
         refusal=refusal,

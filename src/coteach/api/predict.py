@@ -35,6 +35,8 @@ class Prediction(NamedTuple):
         outlier_score: A score that is higher for an image that is unlike the training images or
             lies between their classes, or None.
         probabilities: The probabilities of the `top_k` classes, in descending order.
+        tags: For a run on tags, those that pass their thresholds. `label` then joins them, and
+            `confidence` is that of the least certain tag, present or absent.
     """
 
     image: str
@@ -44,6 +46,7 @@ class Prediction(NamedTuple):
     out_of_distribution: bool | None = None
     outlier_score: float | None = None
     probabilities: dict[str, float] = {}
+    tags: tuple[str, ...] = ()
 
 
 class _Input(NamedTuple):
@@ -73,6 +76,7 @@ def predict_images(
         predictor.record.outlier_threshold,
         [],
     )
+    target = predictor.target
     for name, _, problem in inputs:
         output = UnreadableImageError(problem) if problem else next(outputs)
         if isinstance(output, UnreadableImageError):
@@ -84,8 +88,8 @@ def predict_images(
             for c in np.argsort(-probabilities, kind="stable")[:top_k]
         }
         is_outlier = None if score is None or threshold is None else score > threshold
-        label, confidence = next(iter(top.items()))
-        predictions.append(Prediction(name, label, confidence, "", is_outlier, score, top))
+        label, confidence, tags = target.decide(probabilities, classes)
+        predictions.append(Prediction(name, label, confidence, "", is_outlier, score, top, tags))
     return predictions
 
 

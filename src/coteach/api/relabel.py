@@ -11,6 +11,7 @@ from coteach.config.loading import load_settings
 from coteach.data.boxes import LAYOUTS as BOX_LAYOUTS
 from coteach.data.digests import add_digests
 from coteach.data.listing import Listing, ReadOptions
+from coteach.data.tags import format_tags, parse_tags
 from coteach.data.writers import write_dataset
 from coteach.data.writers.changes import Change
 from coteach.decisions.corrections_file import CorrectionsFile
@@ -24,6 +25,9 @@ from coteach.storage import schema
 from coteach.storage.findings import Findings
 from coteach.storage.locations import find_relocation
 from coteach.storage.record import Record
+from coteach.storage.tags import read_tag_findings
+
+PARTLY_REVIEWED = "some tags reviewed"  # Unlike "reviewed", it leaves the image open to the audit.
 
 
 class RelabelOptions(NamedTuple):
@@ -59,11 +63,16 @@ def relabel_data(
     decisions = Resolver(file.log, images).resolve()
     decided = apply_resolution(listing, decisions, images)
     if outdated := [decision.image for decision in decisions.outdated]:
-        logger.warning(f"These decisions answered other labels: {format_names(outdated)}")
+        logger.warning(
+            "These images have been given another label since their decision: "
+            f"{format_names(outdated)}"
+        )
     if changed := [name for name in sorted(decisions.changed) if name not in unmatched]:
         logger.warning(f"These images have changed since their decision: {format_names(changed)}")
     changes = {}
-    if threshold is not None:
+    if threshold is not None and listing.is_multi_label:
+        changes = _suggest_tags(directory, record, file.images, decided, threshold)
+    elif threshold is not None:
         suggestions = _select_suggestions(Findings.read(directory, record.classes), threshold)
         is_batch = bool(record.audit and record.audit.reference_run)
         changes = _filter_applicable_suggestions(
@@ -78,6 +87,15 @@ def relabel_data(
             changes[row.name] = change._replace(label=label)
         elif row.label != given_label:
             changes[row.name] = Change(row.label, "renamed")
+    for row in decided.rows if listing.is_multi_label else ():
+        settled, change = decided.reviewed_tags.get(row.name, frozenset()), changes.get(row.name)
+        if settled and (not change or change.source == "renamed"):
+            change = Change(
+                row.reviewed or row.label, "reviewed" if row.reviewed else PARTLY_REVIEWED
+            )
+        if change and row.name not in decided_names:
+            unknown = listing.unknown_tags.get(row.name, frozenset()) - settled
+            changes[row.name] = change._replace(unknown_tags=unknown)
     if drop_duplicates or drop_leaks:
         sets = CopySets.read(directory, record, file.images, images, changes)
         changes |= sets.drop_copies(drop_duplicates, drop_leaks)
@@ -85,6 +103,7 @@ def relabel_data(
         logger.warning(f"No label changes: review the run first, or pass {parameter}.")
     write_dataset(listing, options, changes, out, copy, decisions.renames)
     counts = Counter(change.source if change.label else "dropped" for change in changes.values())
+    counts["reviewed"] += counts[PARTLY_REVIEWED]
     kinds = ["reviewed", "model-labelled", "dropped"] + ["renamed"] * bool(counts["renamed"])
     return {kind: counts[kind] for kind in kinds}
 
@@ -105,6 +124,32 @@ def _read_run_data(
         digests = [known.get(name, b"") for name in listing.rows.names]
         listing = replace(listing, rows=replace(listing.rows, digests=digests))
     return listing, options
+
+
+def _suggest_tags(
+    directory: Path, record: Record, audited: ImageIndex, decided: Listing, threshold: float
+) -> dict[str, Change]:
+    """Flips the confident suspect pairs of training images, where no person has decided them and
+    the data still has what was audited."""
+    findings, pairs = Findings.read(directory, record.classes), read_tag_findings(directory)
+    is_confident = pairs.suspect & (pairs.p_wrong >= threshold) & ~findings["unfamiliar"][:, None]
+    rows = {
+        audited.digests[audited.row_by_name[findings.get_cell("image", row)]]: row
+        for row in np.flatnonzero(is_confident.any(1) & findings.is_training).tolist()
+    }
+    changes = {}
+    for image in decided.rows:
+        if (row := rows.get(image.digest)) is None or image.reviewed or image.split != "train":
+            continue
+        tags = set(parse_tags(image.label))
+        flipped = {
+            tag
+            for column in np.flatnonzero(is_confident[row])
+            if ((tag := record.classes[column]) in tags) == pairs.given[row, column]
+        } - decided.reviewed_tags.get(image.name, frozenset())
+        if flipped:
+            changes[image.name] = Change(format_tags(tags ^ flipped), "model-labelled")
+    return changes
 
 
 def _select_suggestions(findings: Findings, threshold: float) -> dict[str, str]:

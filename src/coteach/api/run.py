@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from coteach.api.cleaned_dataset import CleanedDataset
     from coteach.auditing.auditor import LabelAuditor
     from coteach.auditing.spot_check import SpotCheck
+    from coteach.auditing.tags.auditor import MultiLabelAuditor
     from coteach.decisions.corrections_file import CorrectionsFile
     from coteach.pipeline.evaluate import Evaluation
     from coteach.review.finder import Finder
@@ -123,9 +124,10 @@ class Run:
         from coteach.api.cleaned_dataset import CleanedDataset
 
         self._check_has_images()
+        self._check_has_classes("to_dataset")
         return CleanedDataset(self.findings, split, transform, self.preprocessing.value_ranges)
 
-    def load_auditor(self) -> "LabelAuditor":
+    def load_auditor(self) -> "LabelAuditor | MultiLabelAuditor":
         """Return the fitted audit, which takes the features that `record.audit.features` describes.
 
         Raises:
@@ -133,7 +135,7 @@ class Run:
         """
         from coteach.pipeline.reference import load_auditor
 
-        return load_auditor(self._get_current_directory())
+        return load_auditor(self._get_current_directory(), self.record)
 
     def check(
         self, *, max_noise_rate: float | None = None, max_leak_count: int | None = None
@@ -323,6 +325,7 @@ class Run:
         from coteach.exporters.label_studio import write_tasks
 
         self._check_has_images()
+        self._check_has_classes("tasks")
         check_count(count)
         if queue not in (None, "suspects", "unlabelled"):
             raise build_unknown_name_error("queue", queue, ["suspects", "unlabelled"])
@@ -387,6 +390,8 @@ class Run:
         from coteach.review.server import serve
 
         self._check_has_images()
+        if spot_check:
+            self._check_has_classes("a spot check")
         session = self._open_session(spot_check)
         directory = serve(session, port, browser)
         self.update_report()
@@ -504,6 +509,10 @@ class Run:
             raise CoteachError(
                 f"{self.directory} was audited without images; see its {schema.LABELS}"
             )
+
+    def _check_has_classes(self, purpose: str) -> None:
+        if self.record.is_multi_label:
+            raise CoteachError(f"{purpose} needs one class for each image, and this run has tags")
 
     def _get_read_options(
         self, image_column: str | None, image_directory: str | Path | None, encoding: str

@@ -7,12 +7,12 @@ import numpy as np
 from scipy import special
 
 from coteach.auditing import inputs
-from coteach.auditing.arrays import join_by_label, list_blocks, normalise_norms, split_by_label
+from coteach.auditing.arrays import join_by_label, split_by_label
 from coteach.auditing.calibration import estimate_batch_shift, select_suspects
 from coteach.auditing.config import AuditConfig
-from coteach.auditing.duplicates import IDENTICAL_DISTANCE
 from coteach.auditing.feature_models import References
-from coteach.auditing.neighbours import Neighbours, search_references
+from coteach.auditing.known_rows import KnownRows
+from coteach.auditing.neighbours import search_references
 from coteach.auditing.outliers import OutlierModel
 from coteach.auditing.posterior import PosteriorModel
 from coteach.auditing.scaling import Scaling
@@ -95,7 +95,8 @@ class FittedAudit:
                     "this auditor was fitted without probabilities, so it takes none"
                 )
             neighbours = search_references(scaled, references.voters.astype(np.float32))
-            copy_of = self._find_known_copies(scaled, references, neighbours)
+            known = KnownRows(references.voters, references.voter_rows, references.copy_whitening)
+            copy_of = known.find_copies(scaled, neighbours, config)
             new_rows = NewRows(NewFeatures(scaled, references, neighbours))
         else:
             probabilities = inputs.convert_probabilities(
@@ -134,25 +135,3 @@ class FittedAudit:
             posterior,
             copy_of,
         )
-
-    def _find_known_copies(
-        self, scaled: np.ndarray, references: References, neighbours: Neighbours
-    ) -> np.ndarray:
-        """Return each row's copy among the fitted rows, or −1, by the criterion of
-        `CopyGraph.find_copies`."""
-        result, config = np.full(len(scaled), -1), self.config
-        if (whitening := references.copy_whitening) is None:
-            return result
-        for block in list_blocks(len(scaled)):
-            rows = neighbours.rows[block]
-            known = normalise_norms(references.voters[rows].astype(np.float32) @ whitening)
-            distances = 1 - np.einsum(
-                "nkd,nd->nk", known, normalise_norms(scaled[block] @ whitening)
-            )
-            nearest = rows[np.arange(len(rows)), distances.argmin(1)]
-            distances.sort()
-            close, farther = distances[:, :-1].clip(IDENTICAL_DISTANCE), distances[:, 1:]
-            is_gap = (close <= config.max_copy_distance) & (close * config.copy_gap <= farther)
-            is_copy = is_gap.any(1) | (distances[:, 0] <= IDENTICAL_DISTANCE)
-            result[block] = np.where(is_copy, references.voter_rows[nearest], -1)
-        return result

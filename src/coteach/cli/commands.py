@@ -348,7 +348,7 @@ def predict(
 
 
 @app.command()
-@add_setting_options(*STUDENT_SETTINGS)
+@add_setting_options(*(name for name in STUDENT_SETTINGS if name != "flip"))
 def distill(
     run: RunDirectory,
     out: Annotated[
@@ -357,13 +357,14 @@ def distill(
     unlabelled: Annotated[
         str | None, Option(metavar="DATA", description="More images, for the run's model to label.")
     ] = None,
+    flip: Annotated[bool, Option("--flip", description="Mirror images at random.")] = False,
     overwrite: Overwrite = False,
     decisions: Decisions = None,
     **settings: Any,
 ) -> None:
     """Train one small, fast network from a run. The default backbone is MobileNetV4."""
     student = coteach.load(run, decisions).distill(
-        out, unlabelled=unlabelled, overwrite=overwrite, **drop_unset(settings)
+        out, unlabelled=unlabelled, overwrite=overwrite, flip=flip, **drop_unset(settings)
     )
     print_result(student.summary())
 

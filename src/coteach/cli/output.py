@@ -62,7 +62,8 @@ def format_predictions(
         flag = {True: "true", False: "false", None: ""}[prediction.out_of_distribution]
         return [
             prediction.image,
-            *ranked[:2],
+            prediction.label,
+            f"{prediction.confidence:.4f}",
             flag,
             *ranked[2:],
             *(texts[name] for name in classes),
@@ -71,7 +72,37 @@ def format_predictions(
     return format_csv(header, map(format_row, predictions))
 
 
+def _format_tag_evaluation(result: "Evaluation") -> str:
+    lines = [
+        f"mAP {result['mean_average_precision'] or 0:.1%}, on {result['count']:,} images"
+        + (f", of which {result['leaks']:,} are leaks." if result["leaks"] else "."),
+        f"Every tag is right on {result['accuracy']:.1%} of them.",
+        *_format_difference(result),
+    ]
+    figures = "f1", "precision", "recall", "average_precision"
+    rows = [
+        [name, f"{score['count']:,}", *(f"{score[key]:.1%}" for key in figures)]  # type: ignore[literal-required]
+        for name, score in result["per_tag"].items()
+    ]
+    return "\n".join(
+        [*lines, "", *_format_table(["tag", "images", "F1", "precision", "recall", "AP"], rows)]
+    )
+
+
+def _format_difference(result: "Evaluation") -> list[str]:
+    if not (difference := result["difference"]):
+        return []
+    low, high = (100 * bound for bound in difference["interval"])
+    return [
+        f"Against the other run: {100 * difference['estimate']:+.1f} points (95% interval "
+        f"{low:+.1f} to {high:+.1f}), on {difference['count']:,} images that neither has seen."
+        + (" That may be chance." if low <= 0 <= high else "")
+    ]
+
+
 def format_evaluation(result: "Evaluation") -> str:
+    if result["mean_average_precision"] is not None:
+        return _format_tag_evaluation(result)
     lines = [
         f"Accuracy {result['accuracy']:.1%}, balanced {result['balanced_accuracy']:.1%}, "
         f"on {result['count']:,} images."
@@ -102,13 +133,7 @@ def format_evaluation(result: "Evaluation") -> str:
             else f", quadratic weighted kappa {result['weighted_kappa']:.3f}"
         )
         lines.append(f"Mean absolute error {error:.3f} grades{kappa}.")
-    if difference := result["difference"]:
-        low, high = (100 * bound for bound in difference["interval"])
-        lines.append(
-            f"Against the other run: {100 * difference['estimate']:+.1f} points (95% interval "
-            f"{low:+.1f} to {high:+.1f}), on {difference['count']:,} images that neither has seen."
-            + (" That may be chance." if low <= 0 <= high else "")
-        )
+    lines += _format_difference(result)
     if result["unseen_classes"]:
         lines.append(
             f"Not in training, so counted as errors: {format_names(result['unseen_classes'])}."
@@ -148,6 +173,9 @@ def _format_confusion(confusion: dict[str, dict[str, int]]) -> list[str]:
 
 def format_inspection(result: "Inspection") -> str:
     lines = [f"Layout: {result['layout']}"]
+    lines.append(
+        f"Labels: {'several tags' if result['multi_label'] else 'one class'} for each image"
+    )
     lines += [f"{role.capitalize()} column: {column}" for role, column in result["columns"].items()]
     lines.append(
         f"Images: {result['found']:,} found, {result['used']:,} used, "
@@ -173,7 +201,17 @@ def format_inspection(result: "Inspection") -> str:
         [name, *(f"{n:,}" for n in counts.values())] for name, counts in result["classes"].items()
     ]
     return "\n".join(
-        [*lines, "", *_format_table([f"{len(rows):,} classes", *result["splits"]], rows)]
+        [
+            *lines,
+            "",
+            *_format_table(
+                [
+                    f"{len(rows):,} {'tags' if result['multi_label'] else 'classes'}",
+                    *result["splits"],
+                ],
+                rows,
+            ),
+        ]
     )
 
 

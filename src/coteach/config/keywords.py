@@ -12,6 +12,7 @@ class SettingKeywords(TypedDict, total=False):
     group_pattern: str | None
     annotator_column: str | None
     weight_column: str | None
+    multi_label: bool | None
     classes: str | Sequence[str] | None
     class_order: str | Sequence[str] | None
     class_weight: str | Mapping[str, float] | None

@@ -68,6 +68,9 @@ class Settings:
         None,
         "The table's column of each image's weight in training, for the method auto.",
     )
+    multi_label: bool | None = define_setting(
+        Stage.INTERPRET, None, "Each image has a set of tags; by default where a table shows that."
+    )
     classes: str | None = define_setting(
         Stage.INTERPRET, None, "Classes that no image need have yet, such as cat,dog,fox."
     )

@@ -21,6 +21,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     dropout: Annotated[float, msgspec.Meta(ge=0, lt=1)]
     classifier_bias: bool
     has_prior: bool = False  # a linear layer, whose logits are added to the networks'
+    # For tags, whose outputs are independent: the probability from which each is predicted.
+    thresholds: tuple[float, ...] | None = None
 
     @classmethod
     def from_plan(

@@ -28,4 +28,5 @@ def build_student_settings(teacher: Mapping[str, Any], overrides: Mapping[str, A
         values |= {f"audit_{name}": teacher.get(name) for name in ("backbone", "image_size")}
     if own.setdefault("backbone", MOBILENETV4_SMALL) == MOBILENETV4_SMALL:
         own.setdefault("image_size", DEFAULT_IMAGE_SIZE)
-    return Settings(**values | {"finetune": True, "method": DISTILL, "flip": False} | own)
+    values |= {"finetune": True, "method": DISTILL, "flip": False}
+    return Settings(**values | own)

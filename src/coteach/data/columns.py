@@ -1,6 +1,7 @@
 """Which column of a table holds the images, and which the labels."""
 
 import itertools
+import json
 import math
 import re
 import sys
@@ -125,7 +126,8 @@ def find_label_columns(table: Table, options: ReadOptions, taken: list[str]) -> 
     )
     # A column such as `target` may be one of the classes.
     if len(one_hot) > 1 and (
-        (one_hot == others and not named) or all(sum(row) == 1 for row in marks)
+        (not named and (one_hot == others or options.multi_label))
+        or all(sum(row) == 1 for row in marks)
     ):
         return one_hot
     return [_require_one(table, named or others, "label")]
@@ -172,23 +174,26 @@ def _is_binary(table: Table, column: str) -> bool:
     return all(cell.lower() in _ONE_HOT for cell in table.read_cells(column))
 
 
-def read_labels(table: Table, columns: list[str], names: list[str]) -> list[str]:
+def read_labels(table: Table, columns: list[str]) -> list[str]:
     if len(columns) == 1:
         return list(map(sys.intern, table.read_votes(columns[0])))
-    labels = [""] * len(names)
-    for column in columns:
-        for row, cell in enumerate(table.read_cells(column)):
-            if _ONE_HOT[cell.lower()]:
-                if labels[row]:
-                    raise _build_multi_label_error(names[row], format_names([labels[row], column]))
-                labels[row] = column
-    return labels
-
-
-def _build_multi_label_error(image: str, labels: str) -> CoteachError:
-    return CoteachError(
-        f"{quote_name(image)} has several labels ({labels}); each image must have one class"
+    marks = zip(*(table.read_cells(column) for column in columns), strict=True)
+    tags = (
+        [c for c, cell in zip(columns, row, strict=True) if _ONE_HOT[cell.lower()]] for row in marks
     )
+    return [json.dumps(row, ensure_ascii=False) if len(row) > 1 else "".join(row) for row in tags]
+
+
+def find_unknown_tags(
+    table: Table, columns: list[str], names: list[str]
+) -> dict[str, frozenset[str]]:
+    """By image, the one-hot columns in which its cell is empty."""
+    marks = zip(*(table.read_cells(column) for column in columns), strict=True)
+    return {
+        name: frozenset(c for c, cell in zip(columns, row, strict=True) if not cell)
+        for name, row in zip(names, marks, strict=True)
+        if not all(row)
+    }
 
 
 def find_default_columns(table: Table, options: ReadOptions, role: str) -> list[str]:

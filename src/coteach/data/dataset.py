@@ -16,6 +16,7 @@ from coteach.data.labels import ClassMatcher, normalise_label
 from coteach.data.listing import Listing, Rows
 from coteach.data.masks import MASK
 from coteach.data.sources import Source, filesystem, stat_file
+from coteach.data.tags import parse_tags
 from coteach.data.walk import EXTRA_IMAGE, HIDDEN
 from coteach.errors import CoteachError, UnreadableImageError, format_parameter, quote_name
 
@@ -76,6 +77,13 @@ class Dataset:
     splits: dict[str, Samples]  # train, val and test, each perhaps empty
     skipped: list[Skipped]
     merged: dict[str, list[str]] = field(default_factory=dict)  # class: its spellings
+    # With several tags for each image: those of training. `classes` are then every split's sets.
+    tags: list[str] = field(default_factory=list)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of a model's outputs."""
+        return self.tags if self.listing.is_multi_label else self.classes
 
     @property
     def train(self) -> Samples:
@@ -127,6 +135,12 @@ def build_dataset(listing: Listing, unreadable: Mapping[Source, str]) -> Dataset
         for key in {make_key(label) for label, _ in effective_labels} - {""}
     }
     trained = {make_key(label) for label, split in effective_labels if split == "train"}
+    tags = (
+        [t for key in trained - {""} for t in parse_tags(display_names[key])]
+        if listing.is_multi_label
+        else []
+    )
+    trained = set(display_names) if listing.is_multi_label else trained
     declared_order = {make_key(name): position for position, name in enumerate(listing.class_order)}
     keys = sorted(
         display_names,
@@ -154,11 +168,20 @@ def build_dataset(listing: Listing, unreadable: Mapping[Source, str]) -> Dataset
         },
         list(skipped.values()),
         {display_names[key]: merged[key] for key in keys if key in merged},
+        sorted(
+            {make_key(tag): tag for tag in sorted(tags)}.values(),
+            key=lambda t: (
+                declared_order.get(make_key(t), len(declared_order)),
+                _make_natural_sort_key(make_key(t)),
+            ),
+        ),
     )
 
 
 def adopt_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     """Return the same data under another run's classes. Its other labels become unseen classes."""
+    if dataset.listing.is_multi_label:
+        return replace(dataset, tags=list(classes))
     find_class, names = ClassMatcher(classes).find_class, [*dataset.classes, *dataset.unseen]
     unseen = [name for name in names if not find_class(name)]
     indices = {name: index for index, name in enumerate([*classes, *unseen])}
@@ -175,12 +198,12 @@ def adopt_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
 
 
 def check_trainable(dataset: Dataset) -> None:
-    path, classes = dataset.listing.path, len(dataset.classes)
+    path, classes = dataset.listing.path, len(dataset.outputs)
     labelled = int((dataset.train.labels != UNLABELLED).sum())
     check_mostly_readable(dataset.skipped, dataset.used)
     if classes < 2:
         has = (
-            f"only one class ({quote_name(dataset.classes[0])})"
+            f"only one class ({quote_name(dataset.outputs[0])})"
             if classes
             else "no labelled training images"
         )
@@ -189,7 +212,12 @@ def check_trainable(dataset: Dataset) -> None:
         )
         raise CoteachError(f"{path} has {has}; training needs at least two classes{hint}")
     column = dataset.listing.columns.get("label")
-    if labelled >= 10 and classes - len(dataset.listing.declared_classes) > 0.8 * labelled:
+    is_single = not dataset.listing.is_multi_label
+    if (
+        is_single
+        and labelled >= 10
+        and classes - len(dataset.listing.declared_classes) > 0.8 * labelled
+    ):
         origin = f"column {quote_name(column)}" if column else "the directory names"
         hint = f"; set {format_parameter('label_column')}" if column else ""
         raise CoteachError(

@@ -63,14 +63,12 @@ def interpret_labels(listing: Listing, case_sensitive: bool | None) -> Listing:
     meanings = {cell: parse_label_cell(cell) for cell in set(rows.labels)}
     classes = {tags[0] for tags in meanings.values() if tags}
     several = [cell for cell, tags in meanings.items() if len(tags) > 1]
-    if listing.columns.get("label") and (several := several or _find_tag_lists(classes)):
-        cell = min(several)
-        image = rows.names[rows.labels.index(cell)] if cell in meanings else listing.path.name
+    if several and ("label" in listing.columns or "one-hot" in listing.columns):
+        image = rows.names[rows.labels.index(cell := min(several))]
         raise CoteachError(
-            f"{quote_name(image)} has several labels ({cell}); each image must have one class. "
-            "If that is one class, join its words with underscores"
+            f"{quote_name(image)} has several labels ({cell}), where each image must have one class"
         )
-    unlabelled = {label for label in classes if label.lower().strip("_") in _UNLABELLED}
+    unlabelled = set(filter(is_missing_label, classes))
     classes -= unlabelled
     non_numeric = {label for label in classes if not _NUMBER.fullmatch(label)}
     is_numeric = (
@@ -86,6 +84,10 @@ def interpret_labels(listing: Listing, case_sensitive: bool | None) -> Listing:
         case_sensitive = pairs >= MIN_CASE_PAIRS
     rows = replace(rows, labels=[labels[cell] for cell in rows.labels])
     return replace(listing, rows=rows, case_sensitive=case_sensitive)
+
+
+def is_missing_label(label: str) -> bool:
+    return label.lower().strip("_") in _UNLABELLED
 
 
 def _make_loose_key(label: str) -> str:
@@ -105,7 +107,7 @@ def parse_label_cell(cell: str) -> list[str]:
     return [str(item).strip() for item in value] if isinstance(value, list) else [cell]
 
 
-def _find_tag_lists(labels: Collection[str]) -> list[str]:
+def find_tag_lists(labels: Collection[str]) -> list[str]:
     """Return the labels that are several tags, such as `cat dog`, unlike `speed limit 20`."""
     tags = {label: frozenset(filter(None, _TAG_SEPARATOR.split(label))) for label in labels}
     compounds = [label for label in labels if len(tags[label]) > 1]

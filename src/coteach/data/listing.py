@@ -86,6 +86,10 @@ class Listing:
     is_ordered: bool = False  # whether `class_order` is one of grades
     has_images: bool = True  # False for labels that come with arrays alone
     declared_classes: Sequence[str] = ()  # which need have no image
+    is_multi_label: bool = False  # Each label is then a set of tags; see `data/tags.py`.
+    # By image name: the tags that its one-hot row leaves empty, and those that are decided.
+    unknown_tags: dict[str, frozenset[str]] = field(default_factory=dict)
+    reviewed_tags: dict[str, frozenset[str]] = field(default_factory=dict)
     # By image name: the label that wins if it is among tied votes.
     tie_breakers: dict[str, str] = field(default_factory=dict)
 
@@ -111,6 +115,7 @@ class ReadOptions:
     map_slices: SliceMapper = map_unsliced  # divides the scanning of archives among ranks
     box_orientation: str = "auto"
     classes: str | None = None
+    multi_label: bool | None = None
 
     @classmethod
     def from_settings(cls, settings: Settings, map_slices: SliceMapper = map_unsliced) -> Self:
@@ -130,6 +135,7 @@ class ReadOptions:
             map_slices=map_slices,
             box_orientation=settings.box_orientation,
             classes=settings.classes,
+            multi_label=settings.multi_label,
         )
 
     def inherit(
@@ -142,6 +148,7 @@ class ReadOptions:
             box_orientation=settings.get("box_orientation", "auto")
             if self.box_orientation == "auto"
             else self.box_orientation,
+            multi_label=bool(settings.get("multi_label")),
             default_group_pattern=settings.get("group_pattern"),
             case_sensitive=case_sensitive if self.case_sensitive is None else self.case_sensitive,
         )

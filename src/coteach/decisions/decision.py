@@ -12,7 +12,7 @@ SPOT_CHECK = "spot-check"
 TIME_RESOLUTION = timedelta(microseconds=1)
 
 Action = Literal["label", "drop", "withdraw", ""]  # empty: a table's row that only holds notes
-# What a decision is about: an image's digest, its name if it concerns one copy, and a class.
+# What a decision is about: an image's digest, its name if it concerns one copy, and a class or tag.
 Key = tuple[bytes, str, str]
 
 
@@ -40,12 +40,13 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     was_reviewed: bool = False  # whether the data marked `answered` as a reviewed label
     sample_size: int = 0  # of its spot check
     fingerprint: str = ""  # a perceptual hash of the image
+    tag: str = ""  # It settles this tag alone: as present if `label` equals it, and else as absent.
 
     @property
     def key(self) -> Key:
         if self.renamed_class:
             return b"", "", self.renamed_class
-        return self.digest, self.image if self.copy_count > 1 else "", ""
+        return self.digest, self.image if self.copy_count > 1 else "", self.tag
 
     @property
     def verdict(self) -> tuple[str, str]:
@@ -54,7 +55,13 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     def assign_id(self) -> Self:
         """The id depends on the content alone, so two clones that import a row give it one id."""
         assert self.time is not None
-        content = self.digest.hex(), self.renamed_class, self.withdraws, *self.verdict
+        content: tuple[str, ...] = (
+            self.digest.hex(),
+            self.renamed_class,
+            self.withdraws,
+            *self.verdict,
+        )
+        content += (self.tag,) * bool(self.tag)
         name = make_portable(self.image) if self.copy_count > 1 else ""
         return structs.replace(self, id=compute_id("d", *content, name, self.time.isoformat()))
 

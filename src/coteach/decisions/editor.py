@@ -13,7 +13,7 @@ from coteach.decisions.decision import SPOT_CHECK, TIME_RESOLUTION, Decision
 from coteach.decisions.resolution import Resolution, Resolver
 from coteach.errors import CoteachError, quote_name
 
-Subject = tuple[bytes, str]  # an image's digest, or else a class that is renamed
+Subject = tuple[bytes, str]  # an image's digest, with any tag; or else a class that is renamed
 
 
 class Choice(Struct, frozen=True):
@@ -24,6 +24,7 @@ class Choice(Struct, frozen=True):
     shown: str | None = None  # the label that a spot check showed
     renamed_class: str = ""
     sample_size: int = 0  # of that spot check
+    tag: str = ""
 
 
 class Conflict(NamedTuple):
@@ -78,15 +79,15 @@ class DecisionEditor:
             raise CoteachError(f"{quote_name(image)} is not an image of this run")
         return images.digests[images.row_by_name[image]]
 
-    def get_version(self, image: str, renamed_class: str = "") -> str:
-        return _compute_version(self._find_decisions(self._get_subject(image, renamed_class)))
+    def get_version(self, image: str, renamed_class: str = "", tag: str = "") -> str:
+        return _compute_version(self._find_decisions(self._get_subject(image, renamed_class, tag)))
 
     def list_renames(self) -> list[Decision]:
         return [d for d in self.resolution.latest.values() if d.renamed_class]
 
     def save_choices(self, choices: Sequence[Choice]) -> SaveResult:
         """They are on disk when this returns, except for the conflicts."""
-        subjects = [self._get_subject(c.image, c.renamed_class) for c in choices]
+        subjects = [self._get_subject(c.image, c.renamed_class, c.tag) for c in choices]
         _check_copies_agree(choices, subjects)
         conflicts = []
         with self._transact() as changes:
@@ -140,23 +141,25 @@ class DecisionEditor:
             self.refresh()
             self.file.write_view(self.resolution, is_edit=True)
 
-    def _get_subject(self, image: str, renamed_class: str) -> Subject:
-        return (b"", renamed_class) if renamed_class else (self.get_digest(image), "")
+    def _get_subject(self, image: str, renamed_class: str, tag: str) -> Subject:
+        return (b"", renamed_class) if renamed_class else (self.get_digest(image), tag)
 
     def _find_decisions(self, subject: Subject) -> list[Decision]:
-        images, (digest, renamed_class) = self.file.images, subject
+        images, (digest, name_key) = self.file.images, subject
         names = dict.fromkeys(["", *(images.names[row] for row in images.find_rows(digest))])
-        found = (self.resolution.latest.get((digest, name, renamed_class)) for name in names)
+        decisions = self.resolution.tags if digest and name_key else self.resolution.latest
+        found = (decisions.get((digest, name, name_key)) for name in names)
         return list(filter(None, found))
 
     def _find_conflict(self, choice: Choice) -> Conflict | None:
         """None if the saved decision agrees with `choice`."""
         saved = self.by_name.get(choice.image)
-        if choice.renamed_class:
-            saved = self.resolution.latest.get((b"", "", choice.renamed_class))
+        if choice.renamed_class or choice.tag:
+            subject = self._get_subject(choice.image, choice.renamed_class, choice.tag)
+            saved = next(iter(self._find_decisions(subject)), None)
         if (saved.verdict if saved else ("", "")) == (choice.action, choice.label):
             return None
-        version = self.get_version(choice.image, choice.renamed_class)
+        version = self.get_version(choice.image, choice.renamed_class, choice.tag)
         return Conflict(structs.replace(choice, version=version), saved)
 
     def _apply_choice(
@@ -167,7 +170,9 @@ class DecisionEditor:
         own = [d for d in current if d.image == name and d.copy_count > 1]
         if not choice.action:  # Restoring one copy leaves the label that all copies share.
             return [d for d in current if d not in own and (own or d.copy_count > 1)]
-        decision = Decision(name, choice.label, choice.action, renamed_class=choice.renamed_class)
+        decision = Decision(
+            name, choice.label, choice.action, renamed_class=choice.renamed_class, tag=choice.tag
+        )
         if (row := images.row_by_name.get(name)) is not None:
             decision = images.identify(decision, row)
         replaced = own + [d for d in current if d.copy_count == decision.copy_count == 1]
@@ -179,7 +184,8 @@ class DecisionEditor:
             source=SPOT_CHECK if is_newly_sampled else before.source,
             shown=choice.shown if is_newly_sampled else before.shown,
             sample_size=choice.sample_size or before.sample_size,
-            adds_class=bool(choice.label) and choice.label not in images.matcher.classes,
+            adds_class=bool(choice.label and not choice.tag)
+            and choice.label not in images.matcher.classes,
             notes={column: text for column, text in notes.items() if text},
         )
         return [*(d for d in current if d not in replaced), decision]

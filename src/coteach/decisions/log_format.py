@@ -32,7 +32,7 @@ _DETAILS = {
     name: getattr(Decision(""), name)
     for name in (
         *("adds_class", "copy_count", "was_reviewed", "sample_size"),
-        *("fingerprint", "origin", "notes"),
+        *("fingerprint", "origin", "notes", "tag"),
     )
 }
 _CONFLICT_MARKERS = ("<<<<<<<", "|||||||", "=======", ">>>>>>>")

@@ -10,6 +10,7 @@ from msgspec import structs
 from coteach.data.dataset import DROPPED
 from coteach.data.labels import normalise_label
 from coteach.data.listing import Listing
+from coteach.data.tags import format_tags, parse_tags
 from coteach.decisions.decision import Decision, Key
 from coteach.decisions.images import ImageIndex
 from coteach.decisions.log import DecisionLog
@@ -22,6 +23,7 @@ class Resolution:
 
     Attributes:
         latest: The decisions in force, oldest first.
+        tags: Likewise, those on single tags.
         withdrawn: The keys on which a decision has been withdrawn.
         renames: Each renamed or merged class's final name.
         outdated: Their class is gone, or the data has given the image a third label since.
@@ -31,12 +33,22 @@ class Resolution:
     """
 
     latest: dict[Key, Decision] = field(default_factory=dict)
+    tags: dict[Key, Decision] = field(default_factory=dict)
     withdrawn: set[Key] = field(default_factory=set)
     renames: dict[str, str] = field(default_factory=dict)
     outdated: list[Decision] = field(default_factory=list)
     changed: dict[str, Decision] = field(default_factory=dict)
     other_task_count: int = 0
     absent_count: int = 0
+
+    def group_tag_verdicts(self) -> dict[bytes, dict[str, bool]]:
+        """By image and tag, whether it is present. A newer decision on the whole image prevails."""
+        verdicts: dict[bytes, dict[str, bool]] = defaultdict(dict)
+        for decision in self.tags.values():
+            whole = self.latest.get((decision.digest, "", ""))
+            if not (whole and whole.time and decision.time and whole.time > decision.time):
+                verdicts[decision.digest][decision.tag] = decision.label == decision.tag
+        return verdicts
 
     def expand_to_copies(self, images: ImageIndex) -> dict[str, Decision]:
         """The decision for each name. Identical copies share one, unless it drops a single copy."""
@@ -75,7 +87,7 @@ class Resolver:
                 if located := decision and self._locate(decision):
                     result.withdrawn.add(located.key)
             elif decision:
-                histories[decision.key[0], decision.renamed_class].append(decision)
+                histories[decision.key[0], decision.key[2]].append(decision)
             else:
                 foreign[stored.key] = stored
         result.other_task_count = sum(bool(images.find_rows(d.digest)) for d in foreign.values())
@@ -87,13 +99,15 @@ class Resolver:
         for decision in candidates:
             if not (located := self._locate(decision)):
                 missing.append(decision)
+            elif located.tag:
+                result.tags[located.key] = located
             elif self._is_current(located, result.renames):
                 result.latest[located.key] = located
             else:
                 result.outdated.append(located)
         for decision in missing:
             row = images.find_namesake(decision.image)
-            if row is None or (images.digests[row], "") in histories:
+            if row is None or decision.tag or (images.digests[row], "") in histories:
                 result.absent_count += 1
             else:
                 result.changed[images.names[row]] = decision
@@ -122,6 +136,8 @@ class Resolver:
         """`decision` with the data's names for its classes; None if it belongs to another task.
         A label whose class is gone becomes empty."""
         task, images = decision.task, self.images
+        if decision.tag:  # Its name is its task.
+            return decision if images.has_same_column(decision.column) else None
         if task == images.task.id and decision.column == images.column:
             return decision
         if not (match := self.match_task(task)) or not images.has_same_column(decision.column):
@@ -243,7 +259,7 @@ def _chain_renames(decisions: Iterable[Decision]) -> dict[str, str]:
 def apply_resolution(listing: Listing, resolution: Resolution, images: ImageIndex) -> Listing:
     """`images` is the index of `listing`."""
     decided = _apply_decisions(listing, resolution.expand_to_copies(images))
-    return _rename_classes(decided, resolution.renames)
+    return _apply_tag_decisions(_rename_classes(decided, resolution.renames), resolution, images)
 
 
 def _apply_decisions(listing: Listing, decisions: dict[str, Decision]) -> Listing:
@@ -256,6 +272,25 @@ def _apply_decisions(listing: Listing, decisions: dict[str, Decision]) -> Listin
             reviewed[row] = decision.verdict[1]
             problems[row] = problems[row] or ("" if reviewed[row] else DROPPED)
     return replace(listing, rows=replace(rows, reviewed=reviewed, problems=problems))
+
+
+def _apply_tag_decisions(listing: Listing, resolution: Resolution, images: ImageIndex) -> Listing:
+    if not (listing.is_multi_label and resolution.tags):
+        return listing
+    rows, settled = listing.rows, dict[str, frozenset[str]]()
+    labels, reviewed = list(rows.labels), list(rows.reviewed)
+    unknown = dict(listing.unknown_tags)
+    all_tags = frozenset(tag for label in set(labels) for tag in parse_tags(label))
+    for digest, verdicts in resolution.group_tag_verdicts().items():
+        for row in images.find_rows(digest):
+            if not labels[row]:  # The undecided tags of an unlabelled image stay unknown.
+                unknown[rows.names[row]] = all_tags
+            column = reviewed if reviewed[row] else labels
+            tags = set(parse_tags(column[row])) - set(verdicts)
+            column[row] = format_tags([*tags, *(tag for tag in verdicts if verdicts[tag])])
+            settled[rows.names[row]] = frozenset(verdicts)
+    rows = replace(rows, labels=labels, reviewed=reviewed)
+    return replace(listing, rows=rows, reviewed_tags=settled, unknown_tags=unknown)
 
 
 def _rename_classes(listing: Listing, renames: dict[str, str]) -> Listing:

@@ -10,9 +10,14 @@ from coteach.storage.record import Record
 def format_card(title: str, record: Record, usage: str, check: str) -> str:
     """Markdown. `usage` describes the format's input and output, and `check` its verification."""
     trained_on = f"{record.data.images['train']:,} images"
+    thresholds = record.model.thresholds if record.model else None
+    order = "In the order of the output"
+    names = [" ".join(name.splitlines()) for name in record.classes]
+    if thresholds:
+        order += ". These tags are independent (sigmoid), and each applies from its threshold"
+        names = [f"{name}  {value:.3f}" for name, value in zip(names, thresholds, strict=True)]
     sections = {
-        "Classes": "In the order of the output:\n\n"
-        + "\n".join(f"    {n}  {' '.join(c.splitlines())}" for n, c in enumerate(record.classes)),
+        "Classes": f"{order}:\n\n" + "\n".join(f"    {n}  {name}" for n, name in enumerate(names)),
         "Preprocessing": f"{_describe_preprocessing(record)} {usage}",
         "Accuracy": f"{_describe_accuracy(record)} {check}",
         "Source and licence": "\n".join(f"- {line}" for line in _list_sources(record)),
@@ -48,12 +53,15 @@ def _describe_accuracy(record: Record) -> str:
         basis = "held-out images, against labels of which some are wrong"
     elif metrics.test_accuracy is not None and not metrics.leaks:
         return f"{metrics.test_accuracy:.1%} on the test split."
-    elif metrics.validated_on == "held-out labels":
+    elif metrics.validated_on == "held-out labels" and not record.is_multi_label:
         return f"{metrics.validation_accuracy:.1%} on held-out labels, of which some are wrong."
     else:
         return "Not measured: the data had no test images that training did not see."
     _, low, high = compute_wilson_interval(accuracy * count, count)
-    return f"{accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {count:,} {basis}."
+    text = f"{accuracy:.1%} (95% interval {low:.1%} to {high:.1%}) on {count:,} {basis}."
+    if (precision := metrics.mean_average_precision) is not None:
+        text = f"mAP {precision:.1%}. Every tag is right for {text}"
+    return text
 
 
 def _list_sources(record: Record) -> list[str]:

@@ -21,7 +21,7 @@ class Reference:
     def check_outputs(self, actual: np.ndarray) -> str:
         """Returns a sentence for the model card. Raises CoteachError if `actual` differs."""
         errors = np.abs(actual - self.probabilities)
-        distance = errors.sum(1).mean() / 2
+        distance = (errors.sum(1) / self.probabilities.sum(1).clip(1)).mean() / 2
         if not (errors.max() <= TOLERANCE if self.is_exact else distance <= MAX_MEAN_DISTANCE):
             raise CoteachError(
                 "the exported model does not agree with predict: its probabilities differ by up "

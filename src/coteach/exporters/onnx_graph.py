@@ -121,7 +121,9 @@ def _add_heads(graph: onnx.GraphProto, ensemble: Ensemble, inputs: list[str]) ->
     if prior := ensemble.prior:
         prior_logits = add_node(graph, "Gemm", inputs[0], prior.weight, prior.bias, transB=1)
         mean_logits = add_node(graph, "Add", mean_logits, prior_logits)
-    graph.node.append(helper.make_node("Softmax", [mean_logits], ["probabilities"], axis=1))
+    graph.node.append(
+        helper.make_node(type(ensemble.activation).__name__, [mean_logits], ["probabilities"])
+    )
     shape = ["batch", networks[0].classifier.out_features]
     graph.output[0].CopyFrom(
         helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, shape)

@@ -52,10 +52,12 @@ def write_timm_model(directory: Path, ensemble: Ensemble, record: Record) -> Non
     (directory / "model.safetensors").write_bytes(safetensors.torch.save(weights))
 
 
-def compute_probabilities(directory: Path, pixels: np.ndarray) -> np.ndarray:
+def compute_probabilities(
+    directory: Path, pixels: np.ndarray, activation: torch.nn.Module
+) -> np.ndarray:
     with torch.random.fork_rng([]):
         model: Any = timm.create_model(f"local-dir:{directory}", pretrained=True).eval()
     mean, std = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
     with torch.no_grad():
         images = ((torch.from_numpy(pixels) / 255 - mean) / std).permute(0, 3, 1, 2)
-        return np.asarray(model(images).softmax(1).numpy())
+        return np.asarray(activation(model(images)).numpy())

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from coteach.config.plan import DefaultHyperparameters
 from coteach.config.settings import Mode
+from coteach.config.spec import Regulariser
 from coteach.methods.auto import TARGET_SAMPLE_COUNT, Auto
 from coteach.methods.base import Phase, Step
 
@@ -15,7 +16,8 @@ DEFAULT_EPOCHS = 12
 
 
 class Distillation(Auto):
-    network_count, regulariser, replica = 1, "none", None
+    network_count, replica = 1, None
+    regulariser: ClassVar[Regulariser] = "none"
     regressed_width = 192
     feature_weight: ClassVar[float] = 5  # of the mean squared error, beside the cross-entropy
 
@@ -35,5 +37,8 @@ class Distillation(Auto):
         outputs = network(step.inputs, network.draw_mask(step.random))
         assert self.task.features is not None
         features = self.task.features.index_select(0, step.indices)
-        loss = cross_entropy(outputs[:, :class_count], self.compute_targets(step))
+        loss = self.compute_label_loss(outputs[:, :class_count], step)
         return loss + self.feature_weight * mse_loss(outputs[:, class_count:], features)
+
+    def compute_label_loss(self, logits: Tensor, step: Step) -> Tensor:
+        return cross_entropy(logits, self.compute_targets(step))

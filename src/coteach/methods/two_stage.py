@@ -4,10 +4,13 @@ Stage 1 trains each network on its own. In stage 2 each ranks the batch by its o
 peer updates on the share 1 − λ with the smallest.
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from coteach.config.spec import Regulariser
 from coteach.methods.base import Method, Phase, Step
 from coteach.methods.losses import compute_plain_loss, sample_losses, small_loss
 from coteach.models.network import ALL_CHANNELS, Mask
@@ -42,7 +45,7 @@ class Dropout(CrossEntropy):
 class Nested(CrossEntropy):
     """Stage 1 alone, for one network."""
 
-    regulariser = "nested"
+    regulariser: ClassVar[Regulariser] = "nested"
 
 
 class PlainEnsemble(CrossEntropy):
@@ -89,4 +92,4 @@ class DropoutCoteaching(CeCoteaching):
 class NestedCoteaching(CeCoteaching):
     """The paper's method."""
 
-    regulariser = "nested"
+    regulariser: ClassVar[Regulariser] = "nested"

@@ -17,6 +17,16 @@ def count_correct_by_k(features: Tensor, weights: Tensor, bias: Tensor, labels: 
     return count_correct(features, weights, bias, labels)
 
 
+def count_correct_tags_by_k(
+    features: Tensor, weights: Tensor, bias: Tensor, tags: Tensor
+) -> Tensor:
+    """As `count_correct_by_k` for (N, C) `tags` of 0 and 1. A row counts by its right share."""
+    logits, counts = bias.repeat(len(tags), 1), []
+    for channel, column in zip(features.unbind(2), weights.unbind(2), strict=True):
+        counts.append(((logits.addmm_(channel.T, column) > 0) == tags).sum())
+    return torch.stack(counts) / tags.shape[1]
+
+
 def _count_by_cumulative_sum(
     features: Tensor, weights: Tensor, bias: Tensor, labels: Tensor
 ) -> Tensor:

@@ -134,14 +134,19 @@ class Scaler(nn.Module):
 class Ensemble(nn.Module):
     """Computes class probabilities from the mean of the networks' logits at their shared k*."""
 
-    def __init__(self, networks: Sequence[Network], scaler: Scaler | None = None) -> None:
+    def __init__(
+        self, networks: Sequence[Network], scaler: Scaler | None = None, has_tags: bool = False
+    ) -> None:
         super().__init__()
         self.scaler = scaler or nn.Identity()
         self.networks = nn.ModuleList(networks)
         self.k_star = networks[0].k_star
         self.prior: nn.Linear | None = None  # from the class names
+        self.activation: nn.Module = nn.Sigmoid() if has_tags else nn.Softmax(1)
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = self.scaler(inputs)
         logits = torch.stack([network(inputs, Mask(self.k_star)) for network in self.networks])
-        return (logits.mean(0) + (self.prior(inputs) if self.prior else 0)).softmax(1)
+        return cast(
+            Tensor, self.activation(logits.mean(0) + (self.prior(inputs) if self.prior else 0))
+        )

@@ -20,7 +20,9 @@ def restore_fine_tuned(
     with torch.random.fork_rng([]):
         indices = range(spec.network_count)
         trunks = [load_backbone(architecture, image_size, pretrained=False) for _ in indices]
-        ensemble = Ensemble([Network(spec, trunk, trunk.width) for trunk in trunks])
+        ensemble = Ensemble(
+            [Network(spec, trunk, trunk.width) for trunk in trunks], None, bool(spec.thresholds)
+        )
     return _load_weights(ensemble, k_star, weights_path)
 
 
@@ -31,7 +33,7 @@ def restore_heads(
     ones = np.ones(width, np.float32)
     with torch.random.fork_rng([]):
         heads = [Network(spec, nn.Identity(), width) for _ in range(spec.network_count)]
-    ensemble = Ensemble(heads, Scaler(Scaling(ones, ones, measured_width)))
+    ensemble = Ensemble(heads, Scaler(Scaling(ones, ones, measured_width)), bool(spec.thresholds))
     if spec.has_prior:
         ensemble.prior = build_linear(
             np.zeros((width, spec.class_count)), np.zeros(spec.class_count)

@@ -38,7 +38,7 @@ def audit_labels(
 
 
 def check_auditable(dataset: Dataset) -> None:
-    row_count, class_count = len(dataset.train), len(dataset.classes)
+    row_count, class_count = len(dataset.train), len(dataset.outputs)
     if row_count * class_count > limits.MAX_AUDIT_CELLS:
         alternative = {"audit": False, "method": "nested-coteaching", "forget_rate": 0.2}
         raise CoteachError(

@@ -14,6 +14,7 @@ import torch
 
 from coteach.auditing.outliers import OutlierModel
 from coteach.config.settings import Settings
+from coteach.config.spec import ModelSpec
 from coteach.data.images import Preprocessing
 from coteach.data.probes import load_probe_images
 from coteach.errors import summarise_error
@@ -74,16 +75,19 @@ def write_graph(
             schema.get_external_data_path(path).unlink(missing_ok=True)
 
 
-def build_metadata(classes: list[str], shape: Preprocessing, k_star: int) -> dict[str, object]:
+def build_metadata(
+    classes: list[str], shape: Preprocessing, k_star: int, spec: ModelSpec
+) -> dict[str, object]:
     preprocessing = msgspec.to_builtins(InputShape.from_preprocessing(shape))
-    return {"classes": classes, "preprocessing": preprocessing, "k_star": k_star}
+    tags = {"independent_outputs": True, "thresholds": spec.thresholds} if spec.thresholds else {}
+    return {"classes": classes, "preprocessing": preprocessing, "k_star": k_star, **tags}
 
 
 def _write_with_metadata(
     graph: onnx.ModelProto, path: Path, trained: TrainedModel, classes: list[str]
 ) -> None:
     ensemble = trained.fit.model
-    metadata = build_metadata(classes, trained.preprocessing, ensemble.k_star)
+    metadata = build_metadata(classes, trained.preprocessing, ensemble.k_star, trained.fit.spec)
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
     weight_bytes = sum(tensor.nbytes for tensor in ensemble.state_dict().values())
     onnx_file.write_model(graph, path, weight_bytes > graphs.MAX_EMBEDDED_BYTES)

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from coteach.config.settings import Settings
 from coteach.data.listing import Listing
+from coteach.data.tags import parse_tags
 from coteach.decisions.images import ImageIndex
 from coteach.decisions.log import DecisionLog
 from coteach.decisions.log_format import HEADER, Entries, format_entries
@@ -45,6 +46,11 @@ class AppliedDecisions:
                 given and old != new and decision.copy_count == 1
             ):  # A spare copy is not mislabelled.
                 counts[decision.action][listing.rows.splits[rows[0]]] += 1
+        for digest, verdicts in resolution.group_tag_verdicts().items():
+            tags = parse_tags(images.labels[row := images.find_rows(digest)[0]])
+            is_changed = any((tag in tags) != is_present for tag, is_present in verdicts.items())
+            if is_changed and images.names[row] not in by_name:
+                counts["label"][listing.rows.splits[row]] += 1
         return DecisionSummary(
             path=str(self.log_path),
             relative_path=get_relative_path(self.log_path, directory),
@@ -60,7 +66,7 @@ class AppliedDecisions:
         task = self.images.task
         decisions = [
             d if d.task == task.id else structs.replace(d, task=task.id)
-            for d in self.resolution.latest.values()
+            for d in (self.resolution.latest | self.resolution.tags).values()
         ]
         return f"{HEADER}\n{format_entries(Entries(decisions, [task]))}"
 

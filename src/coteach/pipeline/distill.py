@@ -34,6 +34,7 @@ def build_student_job(
     settings = replace(
         build_student_settings(record.given_settings, overrides),
         image_directory=record.settings.get("image_directory"),
+        multi_label=record.is_multi_label or record.given_settings.get("multi_label"),
         decisions=str(log_path) if log_path else None,
     )
     data = find_data_path(directory, record)

@@ -34,11 +34,11 @@ def embed_images(
     dataset, value_ranges = prepared.dataset, prepared.value_ranges
     settings = settings.get_feature_settings()
     renames = prepared.decisions.resolution.renames
-    descriptions = parse_descriptions(settings, dataset.classes, renames)
+    descriptions = parse_descriptions(settings, dataset.outputs, renames)
     fixed_plan = origin.stored_plan if origin and origin.is_fixed else None
     draft, names, count = fixed_plan or draft_plan(settings), None, 0
     if settings.class_names:
-        names = embed_class_names(dataset.classes, descriptions, draft)
+        names = embed_class_names(dataset.outputs, descriptions, draft)
     precision = draft.precision if fixed_plan else settings.precision
     extractor = build_extractor(draft, replace(runtime, precision=precision), value_ranges)
     if not fixed_plan:

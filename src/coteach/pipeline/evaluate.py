@@ -17,6 +17,14 @@ class ClassScore(TypedDict):
     precision: float | None  # None if the class was never predicted
 
 
+class TagScore(TypedDict):
+    count: int
+    f1: float
+    precision: float
+    recall: float
+    average_precision: float
+
+
 class Difference(TypedDict):
     """This run's accuracy less another's, on the images that neither has seen."""
 
@@ -55,6 +63,9 @@ class Evaluation(TypedDict):
         weighted_kappa: Cohen's, with quadratic weights; None unless the classes are ordered.
         mistakes: The misclassified images, the most confident first.
         difference: From the run given as `against`; None without one.
+        mean_average_precision: For tags, without leaks; else None. An image then counts as right
+            if all its tags are, and `per_class` and `confusion` are empty.
+        per_tag: For tags, without leaks: the scores of each that some image has.
     """
 
     accuracy: float
@@ -74,21 +85,28 @@ class Evaluation(TypedDict):
     weighted_kappa: float | None
     mistakes: list[Mistake]
     difference: Difference | None
+    mean_average_precision: float | None
+    per_tag: dict[str, TagScore]
 
 
 def score_predictions(
-    dataset: Dataset, split: str, predicted: np.ndarray, is_leak: np.ndarray
+    dataset: Dataset,
+    split: str,
+    predicted: np.ndarray,
+    is_leak: np.ndarray,
+    is_by_class: bool = True,
 ) -> Evaluation:
     """−1 marks an unreadable image in `predicted`."""
     samples, unseen = dataset.splits[split], dataset.unseen
     labels, names = samples.labels, [*dataset.classes, *unseen]
     is_scored = (labels >= 0) & (predicted >= 0)
     expected, actual = labels[is_scored], predicted[is_scored]
-    per_class = _score_classes(expected, actual, names)
+    per_class = _score_classes(expected, actual, names) if is_by_class else {}
     is_correct_without_leaks = (labels == predicted)[is_scored & ~is_leak]
     headline = is_correct_without_leaks if len(is_correct_without_leaks) else expected == actual
     confusion: dict[str, dict[str, int]] = {}
-    for (label, prediction), count in sorted(Counter(zip(expected, actual, strict=True)).items()):
+    pairs = Counter(zip(expected, actual, strict=True) if is_by_class else ())
+    for (label, prediction), count in sorted(pairs.items()):
         confusion.setdefault(names[label], {})[names[prediction]] = count
     is_graded = (expected < len(dataset.classes)) & dataset.listing.is_ordered
     grade_scores = _score_grades(expected[is_graded], actual[is_graded])
@@ -113,7 +131,35 @@ def score_predictions(
         weighted_kappa=grade_scores[1],
         mistakes=[],
         difference=None,
+        mean_average_precision=None,
+        per_tag={},
     )
+
+
+def score_tags(
+    given: np.ndarray, probabilities: np.ndarray, thresholds: np.ndarray, names: Sequence[str]
+) -> dict[str, TagScore]:
+    """Leaves out the unknown pairs, which are −1 in `given`."""
+    from sklearn.metrics import average_precision_score
+
+    scores = {}
+    for name, column, values, threshold in zip(
+        names, given.T, probabilities.T, thresholds, strict=True
+    ):
+        is_true, values = column[column >= 0] > 0, values[column >= 0]
+        if count := int(is_true.sum()):
+            hit_count, predicted_count = (
+                int((is_true & (values >= threshold)).sum()),
+                int((values >= threshold).sum()),
+            )
+            scores[name] = TagScore(
+                count=count,
+                f1=2 * hit_count / (count + predicted_count),
+                precision=hit_count / max(predicted_count, 1),
+                recall=hit_count / count,
+                average_precision=float(average_precision_score(is_true, values)),
+            )
+    return scores
 
 
 def summarise_accuracy(
@@ -168,7 +214,7 @@ def _score_classes(
 
 
 def _compute_balanced_accuracy(per_class: dict[str, ClassScore]) -> float:
-    return sum(score["accuracy"] for score in per_class.values()) / len(per_class)
+    return sum(score["accuracy"] for score in per_class.values()) / max(len(per_class), 1)
 
 
 def _score_grades(expected: np.ndarray, actual: np.ndarray) -> tuple[float | None, float | None]:

@@ -7,7 +7,8 @@ from msgspec import structs
 
 from coteach.config.settings import Settings
 from coteach.errors import CoteachError
-from coteach.pipeline.analyse import Analysis, analyse_arrays
+from coteach.pipeline.analyse import analyse_arrays
+from coteach.pipeline.analysis import Analysis
 from coteach.pipeline.embed import embed_with_extractor
 from coteach.pipeline.given_arrays import GivenArray
 from coteach.pipeline.results import RunResults
@@ -48,4 +49,4 @@ def _analyse_undecided(
         return analyse_arrays(prepared, settings, given, analysis.reference)
     extractor, names = analysis.embedding.extractor, analysis.embedding.class_names
     prepared, embedding = embed_with_extractor(prepared, settings, extractor, names)
-    return Analysis(prepared, settings.seed, embedding, reference=analysis.reference)
+    return type(analysis)(prepared, settings.seed, embedding, reference=analysis.reference)

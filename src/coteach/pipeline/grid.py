@@ -20,7 +20,8 @@ from coteach.data.readers.table import disambiguate_names
 from coteach.data.sources import Source
 from coteach.errors import CoteachError, format_parameter
 from coteach.files import write_file
-from coteach.pipeline.analyse import Analysis, analyse_images
+from coteach.pipeline.analyse import analyse_images
+from coteach.pipeline.analysis import Analysis
 from coteach.pipeline.evaluate import Evaluation
 from coteach.pipeline.fit import TrainedModel, create_store, fit_model, needs_features
 from coteach.pipeline.planning.draft import draft_plan
@@ -101,6 +102,8 @@ class GridRunner:
         """The data, with a test split."""
         options = ReadOptions.from_settings(settings, distributed.map_on_ranks)
         listing = distributed.call_on_all_ranks(read_data, self.data, options)
+        if listing.is_multi_label:
+            raise CoteachError("compare needs one class for each image, and this data has tags")
         if self.test is not None:
             test_options = replace(
                 options,

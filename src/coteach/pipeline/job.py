@@ -8,7 +8,8 @@ from coteach import distributed, progress
 from coteach.config.runtime import resolve_runtime
 from coteach.config.settings import Settings
 from coteach.data.listing import ReadOptions
-from coteach.pipeline.analyse import Analysis, analyse_images
+from coteach.pipeline.analyse import analyse_images
+from coteach.pipeline.analysis import Analysis
 from coteach.pipeline.corrections import Corrections
 from coteach.pipeline.planning.draft import resolve_fine_tuned_weights
 from coteach.pipeline.planning.planner import RunOrigin
@@ -49,6 +50,7 @@ def _run_stages(job: Job) -> Path:
     prepared = prepare_data(listing, settings, job.corrections, job.out)
     pool = None if job.unlabelled is None else read_unlabelled(job.unlabelled, listing, options)
     # These import torch, which invalid input should not wait for.
+    from coteach.methods.tags import get_tag_method
     from coteach.pipeline.convert import prepare_template
     from coteach.pipeline.fit import create_store, fit_model, needs_features
     from coteach.pipeline.model_results import collect_model_results
@@ -56,8 +58,10 @@ def _run_stages(job: Job) -> Path:
     from coteach.pipeline.teacher import Teacher
     from coteach.pipeline.workspace import open_workspace
 
+    if listing.is_multi_label:
+        get_tag_method(settings.method)  # Another method fails before any feature is computed.
     runtime = resolve_runtime(settings.device, settings.precision)
-    default = job.teacher and Path(f"{job.teacher.directory.resolve()}-student")
+    default = Path(f"{job.teacher.directory.resolve()}-student") if job.teacher else None
     with open_workspace(
         prepared.listing, settings, job.out, job.stage1, job.overwrite, default
     ) as workspace:
@@ -69,11 +73,11 @@ def _run_stages(job: Job) -> Path:
             prepared.get_decided_listing,
             prepared.unreadable,
         )
-        logger.info(f"Reading {dataset.used:,} images in {len(dataset.classes):,} classes.")
+        logger.info(f"Reading {dataset.used:,} images in {len(dataset.outputs):,} classes.")
         resolve_fine_tuned_weights(settings)
         template = prepare_template(settings)
         analysis = Analysis(replace(prepared, dataset=dataset), settings.seed)
-        if needs_features(settings):
+        if needs_features(settings) or listing.is_multi_label:
             analysis = analyse_images(
                 analysis.prepared, feature_settings, runtime, None, job.origin
             )

@@ -10,7 +10,7 @@ from coteach.auditing.outliers import OutlierModel
 from coteach.config.plan import apply_plan
 from coteach.config.settings import Settings
 from coteach.features.plan import FeaturePlan
-from coteach.pipeline.analyse import Analysis
+from coteach.pipeline.analysis import Analysis
 from coteach.pipeline.fit import TrainedModel
 from coteach.pipeline.results import RunResults, collect_results
 from coteach.storage.record import InputShape, Leaks, Metrics
@@ -34,11 +34,13 @@ def collect_model_results(
         architecture=architecture,
         k_star=trained.fit.model.k_star,
         model=trained.fit.spec,
-        settings=_resolve_settings(settings, trained, analysis.plan),
+        settings=_resolve_settings(
+            replace(settings, multi_label=results.record.is_multi_label), trained, analysis.plan
+        ),
         metrics=_compute_metrics(analysis, trained),
         outlier_threshold=outliers.novelty_threshold if outliers else None,
     )
-    if diagnosis := results.diagnosis:
+    if (diagnosis := results.diagnosis) and not record.is_multi_label:
         findings = diagnosis.findings.add_model_predictions(trained.scored_split, trained.predicted)
         diagnosis = replace(diagnosis, findings=findings)
     return replace(results, record=record, diagnosis=diagnosis)
@@ -49,7 +51,7 @@ def select_outlier_model(
 ) -> OutlierModel | None:
     if settings.finetune:
         return trained.fit.novelty.outliers if trained.fit.novelty else None
-    return analysis.auditor.get_outlier_model() if settings.audit else None
+    return analysis.get_outlier_model() if settings.audit else None
 
 
 def _compute_metrics(analysis: Analysis, trained: TrainedModel) -> Metrics:
@@ -68,6 +70,7 @@ def _compute_metrics(analysis: Analysis, trained: TrainedModel) -> Metrics:
         reviewed_test_count=test["reviewed"] if test else 0,
         given_test_accuracy=test["accuracy_on_given_labels"] if test else None,
         score=trained.score_without_leaks(dataset, is_leak),
+        mean_average_precision=score["mean_average_precision"] if score else None,
         features_computed=analysis.embedding.computed_count if analysis.embedding else 0,
         seconds=0,  # Set when the run is saved.
     )

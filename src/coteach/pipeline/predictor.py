@@ -1,5 +1,6 @@
 """A run's model, ready to run. On a CPU this imports no torch."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from coteach.auditing.outliers import OutlierModel
     from coteach.features.extractor import Extractor
     from coteach.models.network import Ensemble
+    from coteach.pipeline.targets import ClassTarget, TagTarget
 
 
 class ModelOutput(NamedTuple):
@@ -45,6 +47,12 @@ class Predictor:
         self.directory, self.record, self.spec = directory, record, record.model
         self.preprocessing = record.preprocessing.to_preprocessing()
         self._engines: dict[tuple[Runtime, int], Engine] = {}
+
+    @functools.cached_property
+    def target(self) -> "ClassTarget | TagTarget":
+        from coteach.pipeline.targets import get_target
+
+        return get_target(self.spec)
 
     def predict(
         self, sources: Sequence[Source | bytes], device: str
@@ -66,11 +74,11 @@ class Predictor:
 
     def load_outlier_model(self) -> "OutlierModel | None":
         """That of a frozen model's scaled features."""
-        from coteach.auditing.auditor import LabelAuditor
+        from coteach.pipeline.reference import load_auditor
 
         if self.record.outlier_threshold is None:
             return None
-        return LabelAuditor.load(self.directory / schema.AUDITOR).get_outlier_model()
+        return load_auditor(self.directory, self.record).get_outlier_model()
 
     def _load_novelty_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         from coteach.auditing.archive import read_archive

@@ -112,6 +112,9 @@ def _build_valid_dataset(
             raise CoteachError(f"{listing.path} has no image left to audit")
         return adopt_classes(dataset, reference_classes)
     check_trainable(dataset)
+    for name in ("noise", "class_weight", "balanced_subset", "forget_rate"):
+        if listing.is_multi_label and getattr(settings, name):
+            raise CoteachError(f"{format_parameter(name)} needs one class for each image, not tags")
     if settings.expect_classes not in (None, class_count := len(dataset.classes)):
         raise CoteachError(
             f"this recipe is for {settings.expect_classes} classes, and {listing.path} has "

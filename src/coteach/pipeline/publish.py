@@ -30,7 +30,7 @@ def publish_run(
     if plan := analysis.plan:
         write_archive(staging / schema.PLAN, plan)
     if diagnosis and not analysis.reference:
-        analysis.auditor.rename_classes(record.classes).save(staging / schema.AUDITOR)
+        analysis.save_auditor(staging / schema.AUDITOR)
     if diagnosis:
         findings = diagnosis.findings
         write_file(staging / schema.LABELS, findings.format_labels_csv())
@@ -38,7 +38,10 @@ def publish_run(
         if annotators := diagnosis.summary.annotators:
             write_file(staging / schema.ANNOTATORS, _format_annotators_csv(annotators))
         with write_atomically(staging / schema.SAMPLES) as temporary_path:
-            findings.write(temporary_path)
+            findings.write(temporary_path, record.is_multi_label)
+        if tags := diagnosis.tags:
+            write_archive(staging / schema.TAG_FINDINGS, tags)
+            write_file(staging / schema.TAGS, tags.format_csv(findings, record.classes))
         if index := diagnosis.search_index:
             write_archive(staging / schema.SEARCH_INDEX, index)
         rows = analysis.dataset.listing.rows
@@ -48,7 +51,8 @@ def publish_run(
         report = render_report(directory, record, findings, epochs, results.skipped, layout)
         write_file(staging / schema.REPORT, report)
     write_file(staging / schema.RECORD, record.format_json())
-    if (decisions := analysis.prepared.decisions).resolution.latest:
+    decisions = analysis.prepared.decisions
+    if decisions.resolution.latest or decisions.resolution.tags:
         write_file(staging / schema.APPLIED_DECISIONS, decisions.format_log())
     _write_corrections(directory, decisions)
     publish_results(directory)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from coteach.auditing.auditor import LabelAuditor
+from coteach.auditing.tags.auditor import MultiLabelAuditor
 from coteach.config.runtime import Runtime
 from coteach.data.dataset import Dataset
 from coteach.data.images import ValueRanges
@@ -39,14 +40,15 @@ class KnownImages(NamedTuple):
 class ReferenceRun:
     directory: Path
     record: Record
-    auditor: LabelAuditor  # with class indices
+    auditor: LabelAuditor | MultiLabelAuditor  # with class indices
 
     @classmethod
     def load(cls, directory: Path) -> Self:
         record = read_record(directory)
         if record.audit and (earlier := record.audit.reference_run):
             raise CoteachError(f"{directory} was itself judged by {earlier}; pass that run instead")
-        auditor = load_auditor(directory).rename_classes(range(len(record.classes)))
+        if isinstance(auditor := load_auditor(directory, record), LabelAuditor):
+            auditor = auditor.rename_classes(range(len(record.classes)))
         return cls(directory.absolute(), record, auditor)
 
     def load_extractor(self, runtime: Runtime, value_ranges: ValueRanges) -> Extractor:
@@ -83,6 +85,8 @@ class ReferenceRun:
         fitted = findings.select_rows(findings.is_training, findings["position"])
         copies = {n: findings.get_cell("image", fitted[row]) for n, row in near.items()} | copies
         known_rows = {findings.get_cell("image", r): r for r in findings.find_rows(copies.values())}
+        if self.record.is_multi_label:
+            return KnownImages(names | copies, {})
         labels = np.concatenate([samples.labels for samples in dataset.splits.values()])
         posteriors = {
             position: findings.get_posterior(row)
@@ -93,7 +97,8 @@ class ReferenceRun:
         return KnownImages(names | copies, posteriors)
 
 
-def load_auditor(directory: Path) -> LabelAuditor:
+def load_auditor(directory: Path, record: Record) -> LabelAuditor | MultiLabelAuditor:
     if not (directory / schema.AUDITOR).exists():
         raise CoteachError(f"{directory} has no saved auditor; audit or train on its data again")
-    return LabelAuditor.load(directory / schema.AUDITOR)
+    kind = MultiLabelAuditor if record.is_multi_label else LabelAuditor
+    return kind.load(directory / schema.AUDITOR)

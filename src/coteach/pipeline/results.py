@@ -15,7 +15,7 @@ from coteach.data.images import Preprocessing
 from coteach.data.listing import escape_file_name
 from coteach.data.sources import Source
 from coteach.errors import FILE_NOT_FOUND
-from coteach.pipeline.analyse import Analysis
+from coteach.pipeline.analysis import Analysis
 from coteach.pipeline.diagnose import Diagnosis
 from coteach.storage import schema
 from coteach.storage.images import RunImages
@@ -72,19 +72,23 @@ def _build_record(
 ) -> Record:
     """The record without a model. `dataset` also lacks the images that failed in training."""
     prepared, source, plan = analysis.prepared, analysis.source, analysis.plan
-    zero_shot = analysis.auditor.get_zero_shot_classifier() if diagnosis else None
     size, edge = (source.size, source.short_edge) if source else (QUALITIES["default"][1], None)
     preprocessing = Preprocessing(size, edge, prepared.value_ranges)
     failures = {*prepared.unreadable.values(), FILE_NOT_FOUND}  # Other rows are skipped on purpose.
-    listing, defaults = dataset.listing, asdict(Settings())
+    listing, defaults, resolution = (
+        dataset.listing,
+        asdict(Settings()),
+        prepared.decisions.resolution,
+    )
+    resolved = replace(settings, multi_label=listing.is_multi_label).resolve_paths()
     return Record(
         format_version=schema.FORMAT_VERSION,
-        classes=dataset.classes,
+        classes=dataset.outputs,
         preprocessing=InputShape.from_preprocessing(preprocessing),
         architecture=source.backbone if source else "",
         k_star=0,
         model=None,
-        settings=asdict(settings.resolve_paths()) | (plan.get_settings() if plan else {}),
+        settings=asdict(resolved) | (plan.get_settings() if plan else {}),
         given_settings={k: v for k, v in asdict(settings).items() if v != defaults[k]},
         data=DataSummary(
             path=escape_file_name(str(listing.path)),
@@ -98,7 +102,7 @@ def _build_record(
             unmatched_corrections=prepared.decisions.unmatched_corrections,
             has_digests=True,
             case_sensitive=listing.case_sensitive,
-            decisions=len(prepared.decisions.resolution.latest),
+            decisions=len(resolution.latest) + len(resolution.tags),
             has_images=listing.has_images,
             is_ordered=listing.is_ordered,
             outdated_decisions=sorted(d.image for d in prepared.decisions.resolution.outdated),
@@ -116,5 +120,5 @@ def _build_record(
         decisions=prepared.decisions.summarise(prepared.listing, directory),
         first_pass_size=plan.first_pass_size if plan else None,
         cascade_share=plan.cascade.share if plan and plan.cascade else None,
-        class_name_share=zero_shot.share if zero_shot else 0,
+        class_name_share=analysis.get_name_share() if diagnosis else 0,
     )

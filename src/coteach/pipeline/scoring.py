@@ -1,6 +1,6 @@
 """Scores every split: the fitted rows from the auditor's fit, and the others as new rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,33 +29,34 @@ class SplitScores(NamedTuple):
 
 def score_splits(
     dataset: Dataset,
-    auditor: LabelAuditor,
+    score_rows: Callable[[str, np.ndarray], SampleScores],
+    fitted_outlier_scores: np.ndarray,
     features: FeatureSet | None,
-    probabilities: Mapping[str, np.ndarray],
     is_fitted: bool,
 ) -> dict[str, SplitScores]:
-    """`is_fitted` says that `auditor` was fitted on this training split, and not another run's.
-    No label of a val or test split reaches the auditor's models."""
+    """`score_rows` takes a split and its rows. `is_fitted` says that its auditor was fitted on this
+    training split, and not another run's. No val or test label reaches the auditor's models."""
     result = {}
     for split, samples in dataset.splits.items():
         if is_fitted and split == "train":
-            result[split] = _collect_fitted_scores(auditor, features, samples.labels >= 0)
+            scores = score_rows(split, rows := np.arange(len(samples)))
+            is_unfamiliar = np.zeros(len(rows), bool)
+            if features:
+                is_unfamiliar = find_unfamiliar_rows(
+                    scores.outlier_score, features.index.neighbours
+                )
+            result[split] = SplitScores(rows, scores, is_unfamiliar, None)
             continue
         # A download's unlabelled test images are no part of an audit, but a new batch's are.
         is_judged = (samples.labels < len(dataset.classes)) & (
             (samples.labels >= 0) | (not is_fitted)
         )
         if len(rows := np.flatnonzero(is_judged)):
-            values = features.features[split][rows] if features else None
-            given = probabilities[split][rows] if probabilities else None
-            labels = samples.labels[rows]
-            scores = auditor.score_samples(values, labels, probabilities=given)
-            _impose_reviews(scores, labels, samples.trusted[rows])
-            summary = _summarise_scores(scores, auditor)
+            summary = _summarise_scores(scores := score_rows(split, rows), fitted_outlier_scores)
             is_unfamiliar = np.full(len(rows), summary.has_drifted)
-            if features and values is not None:
-                neighbours = find_neighbours(features.index.scaling.view_scaled(values))
-                is_unfamiliar |= find_unfamiliar_rows(scores.outlier_score, neighbours)
+            if features:
+                scaled = features.index.scaling.view_scaled(features.features[split][rows])
+                is_unfamiliar |= find_unfamiliar_rows(scores.outlier_score, find_neighbours(scaled))
             result[split] = SplitScores(rows, scores, is_unfamiliar, summary)
     if features and result:
         embedder = fit_embedder(max(features.features.values(), key=len), EMBEDDING_WIDTH)
@@ -65,35 +66,32 @@ def score_splits(
     return result
 
 
-def _collect_fitted_scores(
-    auditor: LabelAuditor, features: FeatureSet | None, is_labelled: np.ndarray
-) -> SplitScores:
+def collect_fitted_scores(auditor: LabelAuditor, is_labelled: np.ndarray) -> SampleScores:
     """The auditor may have been given labels from the class names for unlabelled rows."""
-    rows, outlier_scores = np.arange(len(auditor.p_wrong_)), auditor.outlier_score_
-    p_wrong, suspect = (
-        np.where(is_labelled, auditor.p_wrong_, np.nan),
+    p_wrong = np.where(is_labelled, auditor.p_wrong_, np.nan)
+    verdicts = (
+        p_wrong,
         auditor.suspect_ & is_labelled,
+        auditor.suggested_,
+        auditor.held_out_predicted_,
     )
-    verdicts = p_wrong, suspect, auditor.suggested_, auditor.held_out_predicted_
-    scores = SampleScores(*verdicts, outlier_scores, auditor.posterior_, np.full(len(rows), -1))
-    is_unfamiliar = np.zeros(len(rows), bool)
-    if features:
-        is_unfamiliar = find_unfamiliar_rows(outlier_scores, features.index.neighbours)
-    return SplitScores(rows, scores, is_unfamiliar, None)
+    return SampleScores(
+        *verdicts, auditor.outlier_score_, auditor.posterior_, np.full(len(p_wrong), -1)
+    )
 
 
-def _impose_reviews(scores: SampleScores, labels: np.ndarray, trusted: np.ndarray) -> None:
+def impose_reviews(scores: SampleScores, labels: np.ndarray, trusted: np.ndarray) -> None:
     scores.p_wrong[trusted], scores.suspect[trusted] = 0, False
     scores.suggested[trusted] = labels[trusted]
     scores.posterior[trusted] = encode_one_hot(labels[trusted], scores.posterior.shape[1])
 
 
-def _summarise_scores(scores: SampleScores, auditor: LabelAuditor) -> SplitSummary:
+def _summarise_scores(scores: SampleScores, fitted_outlier_scores: np.ndarray) -> SplitSummary:
     count, p_wrong = len(scores.p_wrong), scores.p_wrong[~np.isnan(scores.p_wrong)]
-    drift = compute_drift(scores.outlier_score, auditor.outlier_score_)
+    drift = compute_drift(scores.outlier_score, fitted_outlier_scores)
     # A mean of uniform ranks has a variance of 1 / 12 n.
     has_drifted = drift > max(
-        MIN_DRIFT, 0.5 + 3 * ((1 / count + 1 / len(auditor.p_wrong_)) / 12) ** 0.5
+        MIN_DRIFT, 0.5 + 3 * ((1 / count + 1 / len(fitted_outlier_scores)) / 12) ** 0.5
     )
     noise_rate = float(p_wrong.sum(dtype=float) / max(len(p_wrong), 1))
     return SplitSummary(

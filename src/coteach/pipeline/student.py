@@ -11,6 +11,7 @@ from coteach.data.sources import Source
 from coteach.methods.distillation import Distillation
 from coteach.pipeline.embed import Embedding
 from coteach.training.fit import Labels, TeacherTargets
+from coteach.training.tags import TagLabels
 
 
 class UnlabelledImages(NamedTuple):
@@ -20,22 +21,16 @@ class UnlabelledImages(NamedTuple):
     probabilities: np.ndarray  # the teacher's
 
 
-def add_teacher_targets(
-    labels: Labels, embedding: Embedding, extra: UnlabelledImages | None
-) -> Labels:
+def add_teacher_targets[Kind: (Labels, TagLabels)](
+    labels: Kind, embedding: Embedding, extra: UnlabelledImages | None
+) -> Kind:
     """The rows of `extra` follow those of the training split."""
-    assert labels.auditor is not None
-    parts, posterior = [embedding.features["train"]], labels.auditor.posterior_
+    parts: list[np.ndarray] = [embedding.features["train"]]
+    posterior = labels.get_posterior()
+    assert posterior is not None
     if extra:
-        count, weights = len(extra.sources), labels.sample_weights
         parts, posterior = [*parts, extra.features], np.r_[posterior, extra.probabilities]
-        labels = replace(
-            labels,
-            training=np.r_[labels.training, np.full(count, -1)],
-            groups=np.r_[labels.groups, labels.groups.max() + 1 + np.arange(count)],
-            trusted=np.r_[labels.trusted, np.zeros(count, bool)],
-            sample_weights=None if weights is None else np.pad(weights, (0, count), "mean"),
-        )
+        labels = labels.append_unlabelled(len(extra.sources))
     scaled = embedding.index.scaling.view_scaled(*parts)
     sample = scaled[np.arange(0, len(scaled), 1 + len(scaled) // MAX_SAMPLE_ROWS)]
     mean, width = sample.mean(0), Distillation.regressed_width

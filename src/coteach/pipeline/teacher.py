@@ -19,7 +19,7 @@ from coteach.errors import CoteachError, UnreadableImageError, format_parameter
 from coteach.exporters.onnx_file import measure_exported_bytes
 from coteach.inference.engines import OnnxEngine
 from coteach.loaders.decoding import decode_item
-from coteach.pipeline.analyse import Analysis
+from coteach.pipeline.analysis import Analysis
 from coteach.pipeline.evaluate import compare_runs
 from coteach.pipeline.fit import TrainedModel
 from coteach.pipeline.predictor import Predictor
@@ -55,31 +55,42 @@ class Teacher:
             logger.warning(f"Skipped {skipped_count:,} unlabelled images that cannot be read.")
         sources, values = [sources[row] for row in rows], features.values[rows]
         probabilities = self._predict(sources, values)
-        probabilities /= probabilities.sum(1, keepdims=True)
+        if not self.predictor.spec.thresholds:  # A class that is gone took its share with it.
+            probabilities /= probabilities.sum(1, keepdims=True)
         return UnlabelledImages(sources, [keys[row] for row in rows], values, probabilities)
+
+    def __post_init__(self) -> None:
+        tags = self.analysis.dataset.tags
+        if tags and tags != self.predictor.record.classes:
+            raise CoteachError(
+                "the data's tags are no longer those of the run; train it again first"
+            )
 
     def compare_student(
         self, trained: TrainedModel, graph_path: Path, unlabelled_count: int
     ) -> DistillationSummary:
         analysis, split = self.analysis, trained.scored_split
         assert analysis.features is not None
-        samples = analysis.dataset.splits[split]
-        is_leak = analysis.duplicates.get_leak_mask(analysis.dataset, split)
-        rows = np.flatnonzero((samples.labels >= 0) & (trained.predicted >= 0) & ~is_leak)
+        dataset, targets = analysis.dataset, [self.predictor.target, trained.target]
+        is_leak = analysis.duplicates.get_leak_mask(dataset, split)
+        rows = np.flatnonzero(
+            trained.target.judge(dataset, split, trained.predicted).is_scored & ~is_leak
+        )
         if len(rows):
-            sources = [samples.sources[row] for row in rows]
-            predicted = self._predict(sources, analysis.features.features[split][rows]).argmax(1)
-            predictions = predicted, trained.predicted[rows]
-        else:  # The teacher has trained on these rows, and the audit's classifiers have not.
-            split, samples, held_out = (
-                "train",
-                analysis.dataset.train,
-                trained.fit.held_out_predicted,
+            outputs = self._predict(
+                dataset.splits[split].sources, analysis.features.features[split]
             )
-            rows = np.array([row for row in held_out if row < len(samples)], int)
-            student = np.array([held_out[row] for row in rows], int)
-            predictions = analysis.auditor.held_out_predicted_[rows], student
-        is_teacher_right, is_student_right = (samples.labels[rows] == p for p in predictions)
+            predictions = [targets[0].reduce_outputs(outputs), trained.predicted]
+        else:  # The teacher has trained on these rows, and the audit's classifiers have not.
+            split, student = "train", trained.target.allocate_predictions(len(dataset.train))
+            rows = np.array([r for r in trained.fit.held_out_predicted if r < len(student)], int)
+            for row in rows.tolist():
+                student[row] = trained.fit.held_out_predicted[row]
+            predictions = [analysis.get_held_out_predictions(), student]
+        is_teacher_right, is_student_right = (
+            target.judge(dataset, split, predicted).is_right[rows]
+            for target, predicted in zip(targets, predictions, strict=True)
+        )
         timed = analysis.dataset.train.sources[
             :: 1 + len(analysis.dataset.train) // TIMED_IMAGE_COUNT
         ]
@@ -96,7 +107,7 @@ class Teacher:
 
     def _predict(self, sources: Sequence[Source], features: np.ndarray) -> np.ndarray:
         """The teacher's probabilities, for the classes as the decisions have since renamed them."""
-        predictor, classes = self.predictor, self.analysis.dataset.classes
+        predictor, classes = self.predictor, self.analysis.dataset.outputs
         if predictor.spec.mode == "frozen":
             assert self.analysis.embedding is not None
             heads = predictor.restore_heads(self.analysis.embedding.extractor)

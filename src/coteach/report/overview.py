@@ -58,6 +58,9 @@ def select_accuracy(record: Record, audit: AuditSummary) -> Accuracy | None:
                 split in audit.splits and audit.splits[split].suspects
             )
         source = f"the model on {images}"
+        if (precision := metrics.mean_average_precision) is not None:
+            title = "Mean average precision"
+            return Accuracy(title, precision, f"on {images}", caveat, score, source, True)
         return Accuracy("Model accuracy", score.accuracy, f"on {images}", caveat, score, source)
     if not (score := audit.held_out_score) or not audit.has_labels:
         return None
@@ -120,7 +123,7 @@ def list_next_steps(directory: Path, record: Record, audit: AuditSummary) -> lis
         steps.append(Step(f"Review {subject}, listed in {schema.LABELS}."))
     elif audit.informed and not steps:
         steps.append(Step("No label needs review."))
-    if has_images and audit.has_labels:
+    if has_images and audit.has_labels and not audit.tags:
         command = format_command("review", directory, f"--spot-check={SPOT_CHECK_SIZE}")
         steps.append(Step("Measure the true rates:", command, kind="spot-check-step"))
     if record.model and audit.informed and not subject:

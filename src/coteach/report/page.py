@@ -45,7 +45,8 @@ def render_report(
     audit, metrics = record.audit, record.metrics
     assert audit is not None
     accuracy = overview.select_accuracy(record, audit)
-    class_rows = classes.build_class_rows(audit, findings, accuracy.score if accuracy else None)
+    score = accuracy.score if accuracy else None
+    class_rows = [] if audit.tags else classes.build_class_rows(audit, findings, score)
     by_k = list(enumerate(metrics.accuracy_by_k, 1)) if metrics else []
     return templates.get_template("report.html").render(
         name=directory.resolve().name,
@@ -56,6 +57,7 @@ def render_report(
         warnings=overview.list_warnings(record, audit),
         noise_interval=summary.format_noise_interval(audit),
         accuracy=accuracy,
+        mean_auc=summary.compute_mean_auc(audit),
         short_names=abbreviate_names(row.name for row in class_rows),
         maps=draw_maps(layout, findings) if layout else None,
         features=summary.format_features(record, is_detailed=True),
@@ -67,7 +69,7 @@ def render_report(
         min_ranked_count=classes.MIN_RANKED_COUNT,
         class_faults=summary.format_class_faults(record, MAX_PAIRS),
         pairs=[
-            (record.classes[a], record.classes[b], n)
+            (findings.classes[a], findings.classes[b], n)
             for a, b, n in findings.count_confusions()[:MAX_PAIRS]
         ],
         sentences=[*summary.format_headline(record), *summary.format_notes(record)],

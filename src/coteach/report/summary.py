@@ -20,6 +20,7 @@ from coteach.storage.record import (
 
 # Below this accuracy on the labels estimated to be clean, the audit has many false positives.
 MIN_TRUSTED_ACCURACY = 0.75
+MIN_TRUSTED_AUC = 0.7  # against the given tags, whose mistakes lower it
 SUMMARY_FAULT_COUNT = 3
 
 WEAK_AUDIT_ADVICE = "more images, --quality best or another --backbone"
@@ -52,7 +53,33 @@ def format_headline(record: Record) -> list[str]:
 
 
 def is_audit_weak(audit: AuditSummary) -> bool:
+    if audit.tags:
+        return compute_mean_auc(audit) < MIN_TRUSTED_AUC
     return audit.held_out_accuracy < MIN_TRUSTED_ACCURACY * (1 - audit.noise_rate)
+
+
+def compute_mean_auc(audit: AuditSummary) -> float:
+    aucs = [tag.held_out_auc for tag in audit.tags if tag.held_out_auc is not None]
+    return sum(aucs) / len(aucs) if aucs else 0.5
+
+
+def _format_tag_audit(audit: AuditSummary) -> list[str]:
+    lines = [
+        f"About {audit.noise_rate:.1%} of the images have a wrong "
+        f"tag{format_noise_interval(audit)}; "
+        f"{format_count(audit.suspects, 'image')} flagged as suspect."
+    ]
+    for kind in ("missing", "spurious"):
+        counts = sorted(((getattr(tag, kind), tag.name) for tag in audit.tags), reverse=True)
+        if total := round(sum(count for count, _ in counts)):
+            names = format_names([name for _, name in counts[:SUMMARY_FAULT_COUNT]])
+            lines.append(f"About {format_count(total, f'{kind} tag')}, most often {names}.")
+    if is_audit_weak(audit):
+        lines.append(
+            f"The images say little about these tags (mean AUC {compute_mean_auc(audit):.2f}, "
+            f"where 0.5 is chance), so these figures are rough. Try {WEAK_AUDIT_ADVICE}."
+        )
+    return lines
 
 
 def list_unreliable_classes(record: Record) -> list[str]:
@@ -69,6 +96,8 @@ def _format_audit(audit: AuditSummary) -> list[str]:
         ]
     if not audit.has_labels:
         return []
+    if audit.tags:
+        return _format_tag_audit(audit)
     source = "The reference run" if audit.reference_run else "A model that has not seen them"
     agreement = f"{source} matches {audit.held_out_accuracy:.1%} of the labels" + (
         f" ({score.balanced_accuracy:.1%} as a mean of the classes)."
@@ -127,6 +156,11 @@ def _format_reviewed_accuracy(metrics: Metrics) -> list[str]:
 def _format_balanced_accuracy(metrics: Metrics) -> list[str]:
     if not (metrics.score and metrics.scored_split):
         return []
+    if metrics.mean_average_precision is not None:
+        return [
+            "An image counts as right only if all its tags are. The mean average precision of the "
+            f"tags is {metrics.mean_average_precision:.1%}."
+        ]
     return [
         f"As a mean of the classes, on the {metrics.scored_split} split"
         f"{', without leaks' if metrics.leaks else ''}: {metrics.score.balanced_accuracy:.1%}."
@@ -336,7 +370,8 @@ def format_opening(record: Record) -> str:
     else:
         count = sum(record.data.images.values()) - record.data.unjudged
         opening = f"Audited {format_count(count, 'image')}"
-    opening += f" in {len(record.classes):,} classes"
+    count = len(record.classes)
+    opening += f" with {count:,} tags" if record.is_multi_label else f" in {count:,} classes"
     if record.audit and record.audit.reference_run:
         opening += f", against {shorten_path(Path(record.audit.reference_run))}"
     return f"{opening}."

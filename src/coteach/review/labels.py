@@ -62,7 +62,9 @@ class CurrentLabels:
         """Return the index of class `name` after any rename, adding the class if it is new."""
         if name not in self._indices and name not in self._renames.values():
             name = self._matcher.find_class(name) or name
-        name = self._renames.get(name, name)
+        return self.add_class(self._renames.get(name, name))
+
+    def add_class(self, name: str) -> int:
         if name not in self._indices:
             self._indices[name] = len(self.names)
             self.names.append(name)
@@ -90,3 +92,6 @@ class CurrentLabels:
     def list_classes(self) -> list[int]:
         """Return the classes that can be assigned to an image."""
         return sorted({*self.final_classes.tolist(), *self.decided.values()} - {DROPPED})
+
+    def list_class_names(self) -> list[str]:
+        return [self.names[label] for label in self.list_classes()]

@@ -64,10 +64,10 @@ class Queues:
     def select_rows(self, query: Query) -> Selection:
         listed = np.array(query.rows, int)
         if query.queue == "skipped":
-            return _select_pending(listed, ~self.labels.is_decided[listed], query)
+            return select_pending(listed, ~self.labels.is_decided[listed], query)
         if query.queue in BROWSING_QUEUES:
             rows = listed if query.queue in FOUND_QUEUES else self._list_class_rows(query)
-            return _select_pending(rows, np.ones(len(rows), bool), query)
+            return select_pending(rows, np.ones(len(rows), bool), query)
         mask, is_decided = self.build_filter_mask(query), self.labels.is_decided
         if query.queue in RANKED_QUEUES:
             return self._select_ranked(query, mask & self._is_reviewable)
@@ -75,7 +75,7 @@ class Queues:
         if query.queue in SET_QUEUES:
             return self._select_sets(query, rows, mask)
         rows = rows[mask[rows] & ~self.findings["reviewed"][rows]]
-        return _select_pending(rows, ~is_decided[rows], query)
+        return select_pending(rows, ~is_decided[rows], query)
 
     def find_duplicates(self, row: int) -> list[int]:
         """Return the rows of the duplicate set of `row`, including `row`."""
@@ -127,7 +127,7 @@ class Queues:
         if query.queue == "leaks":
             splits = findings["split"][rows]
             kept = sum(find_any((labels != DROPPED) & (splits == name)) for name in SPLITS)
-            is_pending = kept > (sum(find_any(splits == name) for name in SPLITS) > 1)
+            is_pending = np.greater(kept, sum(find_any(splits == name) for name in SPLITS) > 1)
         else:
             largest = np.full(len(first), -1)
             np.maximum.at(largest, sets, labels)
@@ -136,10 +136,10 @@ class Queues:
             )
         order = np.argsort(rows[first])
         order = order[find_any(mask[rows])[order]]
-        return _select_pending(rows[first][order], is_pending[order], query)
+        return select_pending(rows[first][order], is_pending[order], query)
 
 
-def _select_pending(rows: np.ndarray, is_pending: np.ndarray, query: Query) -> Selection:
+def select_pending(rows: np.ndarray, is_pending: np.ndarray, query: Query) -> Selection:
     pending = rows[is_pending]
     available = pending[~np.isin(pending, query.skipped)]
     skipped_count = len(pending) - len(available)

@@ -11,8 +11,9 @@ EXAMPLE_COUNT, MAX_EXAMPLE_P_WRONG = 4, 0.2
 
 
 class Ranking:
-    def __init__(self, findings: Findings, labels: CurrentLabels) -> None:
-        self.findings, self.labels = findings, labels
+    def __init__(self, findings: Findings, labels: CurrentLabels, learns: bool = True) -> None:
+        """`learns` lets a decision move the images that resemble its own."""
+        self.findings, self.labels, self._learns = findings, labels, learns
         self.embeddings = findings.get_embeddings()
         self._given: np.ndarray | None = None
         self._typical_rows: dict[int, np.ndarray] = {}
@@ -27,6 +28,8 @@ class Ranking:
             self.is_suspect = findings["suspect"] & ~is_resolved
             p_wrong = np.where(is_resolved, 0, findings["p_wrong"])
             self.reranker = Reranker(p_wrong, labels.given, self.embeddings)
+        if not self._learns:
+            return
         # The audit's p_wrong already includes the decisions made before it.
         is_reviewed = findings["reviewed"]
         self.reranker.update({row: c for row, c in labels.decided.items() if not is_reviewed[row]})

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from scipy import special
 
 from coteach.auditing.layout import Layout
+from coteach.data.tags import parse_tags
 from coteach.decisions.decision import SPOT_CHECK
 from coteach.report.map_image import format_class_colour
 from coteach.report.names import abbreviate_names
@@ -20,6 +22,7 @@ from coteach.review.queues import (
 )
 from coteach.review.retraining import find_obstacle
 from coteach.review.session import Session
+from coteach.review.tags import CurrentTags
 
 MAP_EXTENT = 10_000
 MAX_SET_MEMBERS = 12  # on one screen; the rest of a set follows on the next
@@ -28,7 +31,7 @@ MAX_DETAILED_ITEMS = 4  # A screen with more items is a grid, which shows no exa
 
 def build_overview(session: Session) -> dict[str, Any]:
     labels, is_sampling = session.labels, session.is_sampling
-    classes = [labels.names[c] for c in labels.list_classes()]
+    classes = labels.list_class_names()
     return {
         "run": session.identity,
         "name": session.directory.resolve().name,
@@ -37,6 +40,7 @@ def build_overview(session: Session) -> dict[str, Any]:
         "renames": session.store.renames,
         "queues": [SPOT_CHECK] if is_sampling else session.queues.list_queues(),
         "is_sampling": is_sampling,
+        "tags": session.tags and list(session.tags.tags),
         "spot_check_notice": None if is_sampling else session.sample.describe_interruption(),
         "retrain_obstacle": find_obstacle(session.record),
     }
@@ -45,6 +49,8 @@ def build_overview(session: Session) -> dict[str, Any]:
 def build_screen(session: Session, query: Query) -> dict[str, Any]:
     if session.is_sampling:
         return _build_spot_check_screen(session, query)
+    if session.tags and query.queue == "suspects" and query.limit > MAX_DETAILED_ITEMS:
+        return _build_tag_screen(session, session.tags, query)
     selection = session.queues.select_rows(query)
     if query.queue in SET_QUEUES:
         items = [_describe_set(session, row, query.queue) for row in selection.rows[:1]]
@@ -52,6 +58,17 @@ def build_screen(session: Session, query: Query) -> dict[str, Any]:
         rows = _drop_identical_copies(session, selection.rows)
         items = [_describe_item(session, row, query) for row in rows]
     return _describe_selection(session, selection, items)
+
+
+def _build_tag_screen(session: Session, tags: CurrentTags, query: Query) -> dict[str, Any]:
+    """One tag at a time: the filter's, or else the one with the most open images."""
+    pairs = tags.count_pairs()
+    for value in [query.label] if query.label else [pair[0] for pair in pairs]:
+        selection = session.queues.select_rows(structs.replace(query, label=value))
+        if rows := _drop_identical_copies(session, selection.rows):
+            items = [_describe_image(session, row) | tags.describe_pair(row, value) for row in rows]
+            return _describe_selection(session, selection, items)
+    return _describe_selection(session, session.queues.select_rows(query)._replace(rows=[]), [])
 
 
 def describe_row(session: Session, row: int) -> dict[str, Any] | None:
@@ -104,7 +121,7 @@ def _describe_selection(
     counts = {"total": selection.total, "left": selection.left, "skipped": selection.skipped}
     return counts | {
         "items": items,
-        "class_count": len(session.labels.list_classes()),
+        "class_count": len(session.labels.list_class_names()),
         "renames": session.store.renames,
     }
 
@@ -157,7 +174,14 @@ def _describe_item(session: Session, row: int, query: Query) -> dict[str, Any]:
     item |= {
         name: findings.get_cell(name, row) for name in ("outlier", "votes", "conflict", "leak")
     }
-    if query.limit <= MAX_DETAILED_ITEMS:
+    if tags := session.tags:
+        proposed, is_single = tags.propose_tags(row), query.limit <= MAX_DETAILED_ITEMS
+        item["tags"] = tags.describe_tags(row, proposed, tags.find_likeliest_tags(row) & is_single)
+        name = labels.get_name(tags.find_set(proposed))
+        item["suggested"] = (
+            name if is_single or (name != item["label"] and not item["outlier"]) else None
+        )
+    elif query.limit <= MAX_DETAILED_ITEMS:
         twins = [other for other in duplicates[:MAX_SET_MEMBERS] if other != row]
         item["twins"] = [_describe_image(session, other) for other in twins]
         item["label_examples"] = ranking.find_examples(label, [row])
@@ -174,10 +198,17 @@ def _describe_set(session: Session, row: int, queue: str) -> dict[str, Any]:
     order = np.lexsort((~session.findings.is_training[rows], labels.is_decided[rows], ~is_first))
     members = [_describe_image(session, row) for row in rows[order[:MAX_SET_MEMBERS]].tolist()]
     contents = {(session.store.get_digest(m["image"]), m["label"]) for m in members if m["label"]}
+    suggested = labels.get_name(session.ranking.find_consensus(rows.tolist()))
+    if tags := session.tags:
+        proposed = np.isin(tags.tags, parse_tags(suggested or ""))
+        for member in members:
+            member["tags"] = tags.describe_tags(
+                member["row"], proposed, (tags.current[rows] > 0).any(0)
+            )
     return {
         "row": row,
         "members": members,
         "size": len(rows),
-        "suggested": labels.get_name(session.ranking.find_consensus(rows.tolist())),
+        "suggested": suggested,
         "can_differ": len(contents) == len({digest for digest, _ in contents}),
     }

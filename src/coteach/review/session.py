@@ -24,11 +24,13 @@ from coteach.review.labels import CurrentLabels, check_class_name
 from coteach.review.queues import Query, Queues
 from coteach.review.ranking import Ranking
 from coteach.review.spot_check import SpotCheckSample
+from coteach.review.tags import CurrentTags, TagQueues
 from coteach.storage import schema
 from coteach.storage.dropped import read_dropped
 from coteach.storage.findings import Findings
 from coteach.storage.project import open_run_corrections
 from coteach.storage.reading import read_record
+from coteach.storage.tags import read_tag_findings
 
 DROP, WITHDRAW = "drop", "withdraw"
 
@@ -71,16 +73,25 @@ class Session:
     @functools.cached_property
     def labels(self) -> CurrentLabels:
         labels = CurrentLabels(self.findings, self.store)
+        if self.record.is_multi_label:
+            labels = CurrentTags(
+                self.findings, self.store, read_tag_findings(self.directory), self.record.classes
+            )
         labels.refresh()
         return labels
 
+    @property
+    def tags(self) -> CurrentTags | None:
+        return self.labels if isinstance(self.labels, CurrentTags) else None
+
     @functools.cached_property
     def ranking(self) -> Ranking:
-        return Ranking(self.findings, self.labels)
+        return Ranking(self.findings, self.labels, learns=not self.tags)
 
     @functools.cached_property
     def queues(self) -> Queues:
-        return Queues(self.findings, self.labels, self.ranking, list(self.earlier_decisions))
+        kind = TagQueues if self.tags else Queues
+        return kind(self.findings, self.labels, self.ranking, list(self.earlier_decisions))
 
     @functools.cached_property
     def earlier_decisions(self) -> dict[int, Decision]:
@@ -145,6 +156,8 @@ class Session:
             return own if is_kept else data_names.get(choice.label, choice.label)
 
         def complete_choice(choice: Choice) -> Choice:
+            if self.tags or choice.tag:
+                return self._check_tag_choice(choice)
             if choice.renamed_class:
                 return choice
             if choice.action == "label" and choice.label not in known:
@@ -157,6 +170,22 @@ class Session:
             return structs.replace(choice, label=label, shown=shown, sample_size=self.sample_size)
 
         return self.store.save_choices(list(map(complete_choice, choices)))
+
+    def _check_tag_choice(self, choice: Choice) -> Choice:
+        if self.tags and not choice.renamed_class:
+            if choice.action == "drop":
+                return structs.replace(
+                    choice, tag="", label="", version=None if choice.tag else choice.version
+                )
+            absence = f"no {choice.tag}"
+            is_value = choice.label == choice.tag or choice.label.startswith(absence)
+            if choice.tag in self.tags.columns and is_value:
+                return (
+                    choice if choice.label == choice.tag else structs.replace(choice, label=absence)
+                )
+            if not choice.action:
+                return choice
+        raise CoteachError(f"{quote_name(choice.label)} is not a value of a tag of this run")
 
     def save_decisions(self, choices: Sequence[tuple[int, int | str]]) -> SaveResult:
         """Save (row, class index or DROP or WITHDRAW) pairs, overwriting earlier decisions."""
@@ -186,7 +215,8 @@ class Session:
     def collect_estimate_inputs(self, query: Query) -> EstimateInputs | None:
         """Return the inputs of `estimate_noise`, or None if the run has no estimate to show."""
         audit, labels, findings = self.record.audit, self.labels, self.findings
-        if self.is_sampling or not (audit and audit.has_noise_estimate and self.is_counted.any()):
+        has_estimate = audit and audit.has_noise_estimate and self.is_counted.any()
+        if self.is_sampling or self.tags or not (audit and has_estimate):
             return None
         verdicts, rows = np.full(len(findings), np.nan), list(labels.decided)
         verdicts[rows] = labels.given[rows] != list(labels.decided.values())

@@ -43,6 +43,8 @@ def describe_work(session: Session, query: Query) -> dict[str, Any]:
 
 def count_pairs(session: Session) -> list[tuple[str, str, int]]:
     """Return each (label, suggestion, open images) of the suspects, with the most open first."""
+    if session.tags:
+        return session.tags.count_pairs()
     labels, suggested = session.labels, session.ranking.suggested
     is_pair = session.queues.find_suspects() & (suggested >= 0) & (suggested != labels.given)
     codes = labels.given[is_pair].astype(np.int64) * len(labels.names) + suggested[is_pair]

@@ -26,7 +26,7 @@ _GENERIC_TABLE_NAMES = {"train", "labels", "images", "metadata", "data"}
 _REPLACED = [schema.LABELS, schema.DUPLICATES, schema.SAMPLES, schema.REPORT, schema.STAGE1]
 _REPLACED += [schema.AUDITOR, schema.ANNOTATORS, schema.WEIGHTS, schema.GRAPH, schema.GRAPH_DATA]
 _REPLACED += [schema.PLAN, schema.NOVELTY, *PLAN_FILES, schema.APPLIED_DECISIONS]
-_REPLACED += [schema.SEARCH_INDEX, schema.DROPPED]
+_REPLACED += [schema.SEARCH_INDEX, schema.DROPPED, schema.TAGS, schema.TAG_FINDINGS]
 _WRITTEN = [*_REPLACED, schema.SKIPPED, schema.IMAGES, schema.RECORD]
 
 

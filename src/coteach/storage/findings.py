@@ -2,6 +2,7 @@
 images follow, by priority."""
 
 import functools
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -68,6 +69,7 @@ SCHEMA = pa.schema(
         "model_predicted": pa.int32(),  # by the run's model, in the split on which it was scored
     }
 )
+_TAG_SETS_KEY = b"tag sets"
 # The columns that earlier versions lack.
 _DEFAULTS: dict[str, Any] = {"box": "", "split": "train", "position": -1, "unfamiliar": False}
 _DEFAULTS |= {"target_classes": None, "target_probabilities": None, "extent": "", "embedding": None}
@@ -139,6 +141,9 @@ class Findings:
             )
         try:
             table = pq.ParquetFile(path, page_checksum_verification=True).read()
+            classes = (
+                json.loads((table.schema.metadata or {}).get(_TAG_SETS_KEY, "null")) or classes
+            )
             for name, value in _DEFAULTS.items():
                 if name not in table.column_names:
                     table = table.append_column(name, pa.repeat(value, len(table)))
@@ -150,8 +155,10 @@ class Findings:
             raise CoteachError(f"{path} is damaged: it does not belong to this run")
         return findings
 
-    def write(self, path: Path) -> None:
-        pq.write_table(self.table, path, write_page_checksum=True)
+    def write(self, path: Path, has_tag_sets: bool = False) -> None:
+        """For tags the classes are sets of tags, which the run's record does not list."""
+        metadata = {_TAG_SETS_KEY: json.dumps(self.classes)} if has_tag_sets else None
+        pq.write_table(self.table.replace_schema_metadata(metadata), path, write_page_checksum=True)
 
     def __len__(self) -> int:
         return int(self.table.num_rows)

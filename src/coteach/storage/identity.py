@@ -16,6 +16,7 @@ import numpy as np
 from coteach.config.settings import Settings, list_settings
 from coteach.config.validation import Stage
 from coteach.data.dataset import Dataset
+from coteach.data.tag_matrix import encode_tags
 from coteach.errors import CoteachError, format_parameter
 
 Identity = dict[str, Any]
@@ -66,6 +67,8 @@ def compute_data_digest(dataset: Dataset, features: Mapping[str, np.ndarray] | N
             digest.update(values.tobytes())
         if samples.annotations or any(samples.rows.weights):
             digest.update(repr((samples.annotations, samples.rows.weights)).encode())
+        if dataset.tags:
+            digest.update(b"".join(part.tobytes() for part in encode_tags(dataset, split)))
         if features:
             digest.update(np.ascontiguousarray(features[split]).data)
     return digest.hexdigest()

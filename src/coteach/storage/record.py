@@ -100,6 +100,17 @@ class AccuracySummary(Struct, frozen=True):
     per_class: dict[str, ClassAccuracy]  # without the classes that have no image
 
 
+class TagSummary(Struct, frozen=True):
+    """The counts of mistakes are expected values, over the rows that the noise rate covers."""
+
+    name: str
+    count: int
+    missing: float
+    spurious: float
+    suspects: int
+    held_out_auc: float | None  # against the given tags; None without both kinds of image
+
+
 class SplitSummary(Struct, frozen=True):
     """Of labels that the auditor was not fitted on."""
 
@@ -149,6 +160,7 @@ class AuditSummary(Struct, frozen=True):
     held_out_score: AccuracySummary | None = None  # `held_out_accuracy` in detail
     finding_counts: dict[str, int] = {}  # of `Findings.group_by_finding`, over every split
     seeded: int = 0  # unlabelled images that the audit learned from, under their names' labels
+    tags: list[TagSummary] = []  # The other figures then count images with any wrong tag.
 
     def get_noise_rates(self) -> dict[str, float]:
         rates = {name: split.noise_rate for name, split in self.splits.items()}
@@ -190,6 +202,7 @@ class Metrics(Struct, frozen=True):
     reviewed_test_count: int = 0
     given_test_accuracy: float | None = None  # on the labels before review
     score: AccuracySummary | None = None  # on `scored_split`, without its leaks
+    mean_average_precision: float | None = None  # likewise, for tags
 
     @property
     def scored_split(self) -> str | None:
@@ -247,6 +260,10 @@ class Record(Struct, frozen=True):
         is_mismatch = self.model and len(self.classes) != self.model.class_count
         if "train" not in self.data.images or is_mismatch:
             raise ValueError("it describes no possible model")
+
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.settings.get("multi_label"))
 
     def format_json(self) -> str:
         return json.dumps(msgspec.to_builtins(self), indent=1, ensure_ascii=False) + "\n"

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -56,6 +56,19 @@ class Labels:
     validation_posterior: np.ndarray | None = None  # the audit's, to calibrate fine-tuned networks
     teacher: TeacherTargets | None = None  # for a student
 
+    def fit_networks(self, mode: TrainingMode, settings: Settings, store: Store) -> "FitResult":
+        return fit_networks(mode, self, settings, store)
+
+    def append_unlabelled(self, count: int) -> Self:
+        weights = self.sample_weights
+        return replace(
+            self,
+            training=np.pad(self.training, (0, count), constant_values=-1),
+            groups=np.r_[self.groups, self.groups.max() + 1 + np.arange(count)],
+            trusted=np.pad(self.trusted, (0, count)),
+            sample_weights=None if weights is None else np.pad(weights, (0, count), "mean"),
+        )
+
     def get_posterior(self) -> np.ndarray | None:
         if self.teacher:
             return self.teacher.posterior
@@ -71,7 +84,9 @@ class FitResult:
     validated_on: ValidationSource
     history: list[dict[str, Any]]
     unreadable: dict[int, str]  # by input
-    held_out_predicted: dict[int, int]  # by input; empty for heads, and without an audit
+    held_out_predicted: dict[
+        int, Any
+    ]  # by input: a class, or the tags' probabilities; it may be empty
     novelty: NoveltyModel | None
 
 
@@ -165,8 +180,8 @@ def fit_networks(
     predicted_by_input = {}
     if assessed:
         targets = _get_held_out_targets(labels, held_out)
-        scale_logits(model, scale := fit_logit_scale(assessed.probabilities, targets))
-        weighted = assessed.probabilities.numpy() ** scale
+        scale_logits(model, scale := fit_logit_scale(assessed.logits.softmax(1), targets))
+        weighted = (scale * assessed.logits).softmax(1).numpy()
         weighted *= 1 if labels.class_weights is None else labels.class_weights
         predicted_by_input = dict(zip(held_out.tolist(), weighted.argmax(1).tolist(), strict=True))
     if labels.class_weights is not None:

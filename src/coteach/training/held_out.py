@@ -25,7 +25,7 @@ MIN_THRESHOLD_ROWS = 10  # With n rows, at least 1 / (n + 1) of new images are m
 
 
 class HeldOutResult(NamedTuple):
-    probabilities: Tensor
+    logits: Tensor
     novelty: NoveltyModel | None
 
 
@@ -35,6 +35,7 @@ def assess_held_out(
     rows: np.ndarray,
     posterior: np.ndarray,
     groups: np.ndarray,
+    fits_novelty: bool = True,
 ) -> HeldOutResult:
     """`rows` are the held-out rows of `feed`; `posterior` and `groups` are of its training rows."""
 
@@ -43,9 +44,9 @@ def assess_held_out(
         return map_batches(lambda inputs: learner.predict(inputs, mask), feed, rows)
 
     logits = torch.stack(list(map(compute_logits, learners))).mean(0)
-    probabilities = logits[:, : posterior.shape[1]].softmax(1).cpu()
-    if len(rows) < MIN_THRESHOLD_ROWS:
-        return HeldOutResult(probabilities, None)
+    logits = logits[:, : posterior.shape[1]].cpu()
+    if len(rows) < MIN_THRESHOLD_ROWS or not fits_novelty:
+        return HeldOutResult(logits, None)
     sample = select_evenly(np.arange(len(posterior)), MAX_FITTED_ROWS)
     features, held_out = (
         map_batches(learners[0].compute_trunk_features, feed, part).cpu().half().numpy()
@@ -56,9 +57,9 @@ def assess_held_out(
         index, classes, posterior[sample], classes, groups[sample], DEFAULT_CONFIG
     )
     if model is None:
-        return HeldOutResult(probabilities, None)
+        return HeldOutResult(logits, None)
     novelty = NoveltyModel(index.scaling, model)
-    scores = novelty.compute_scores(held_out, probabilities.argmax(1).numpy())
+    scores = novelty.compute_scores(held_out, logits.argmax(1).numpy())
     threshold = float(np.quantile(scores, 1 - DEFAULT_CONFIG.false_alarm_rate, method="weibull"))
     outliers = replace(model, novelty_threshold=threshold)
-    return HeldOutResult(probabilities, replace(novelty, outliers=outliers))
+    return HeldOutResult(logits, replace(novelty, outliers=outliers))

@@ -55,7 +55,7 @@ class StepRunner:
         self.device, self.is_compiled = learners[0].device, is_compiled
         self.totals = torch.zeros(2, device=self.device)  # this epoch's loss, and share kept
         self._is_static = phase.static and learners[0].is_static
-        self._trusted = task.trusted.cpu().numpy()
+        self._trusted = task.trusted.view(len(task.trusted), -1).any(1).cpu().numpy()
         self._device_random = DeviceRandom(MAX_DRAWS_PER_STEP * steps_per_epoch, self.device)
         self._buffers: list[Tensor] = []  # the indices, then the views
         self._static_step_count = 0

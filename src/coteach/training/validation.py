@@ -10,14 +10,14 @@ from torch import Tensor
 
 from coteach.distributed.ranks import Inputs
 from coteach.loaders.feeds import Feed
-from coteach.models.k_star import count_correct_by_k, select_k_star
+from coteach.models.k_star import count_correct_by_k, count_correct_tags_by_k, select_k_star
 from coteach.models.network import Mask
 from coteach.training.learner import NetworkLearner
 
 
 class Validation(NamedTuple):
     rows: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # classes, or a matrix of tags
     every_epoch: bool = True  # Otherwise only after a phase's last, which is then the one kept.
     min_k_star: int = 1
     class_count: int | None = None  # of the leading outputs; by default all
@@ -67,10 +67,10 @@ def validate_networks(
     weights, bias = weights[:, : validation.class_count], bias[: validation.class_count]
     if learners[0].network.nested is None:
         logits = (features @ weights.mT).sum(0) + bias
-        return Score(
-            float((logits.argmax(1) == labels).float().mean()), learners[0].network.k_star, []
-        )
-    correct = count_correct_by_k(features, weights, bias, labels)
+        predicted = logits > 0 if labels.ndim == 2 else logits.argmax(1)
+        return Score(float((predicted == labels).float().mean()), learners[0].network.k_star, [])
+    count_correct = count_correct_tags_by_k if labels.ndim == 2 else count_correct_by_k
+    correct = count_correct(features, weights, bias, labels)
     k_star = select_k_star(correct, validation.min_k_star)
     for learner in learners:
         assert learner.network.nested is not None

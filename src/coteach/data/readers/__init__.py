@@ -12,14 +12,26 @@ from coteach.data.readers import animal10n, clothing1m, download, table, webdata
 from coteach.data.sources import add_extent, archives
 from coteach.data.sources.paths import DataPath
 from coteach.data.sources.store import get_store
+from coteach.data.tags import has_several_tags, interpret_tags
 from coteach.data.walk import Entry, is_hidden_name, list_entries
-from coteach.errors import CoteachError
+from coteach.errors import CoteachError, UsageError, format_parameter
 
 READERS = [boxes.read_listing, table.read_listing, clothing1m.read_listing, animal10n.read_listing]
 
 
 def read_listing(path: DataPath, options: ReadOptions) -> Listing:
-    listing = interpret_labels(_read_layout(path, options), options.case_sensitive)
+    listing, is_multi_label = _read_layout(path, options), options.multi_label
+    if options.need_labels and (
+        has_several_tags(listing) if is_multi_label is None else is_multi_label
+    ):
+        if options.class_order or options.classes:
+            raise UsageError(
+                f"{format_parameter('class_order')} and {format_parameter('classes')} are for "
+                "data with one class for each image, and this has several tags"
+            )
+        listing = interpret_tags(listing, bool(options.case_sensitive))
+    else:
+        listing = interpret_labels(listing, options.case_sensitive)
     if options.class_order and options.need_labels:
         listing = order_classes(listing, parse_list(options.class_order))
     if options.classes:

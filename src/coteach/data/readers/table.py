@@ -53,9 +53,10 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
     )
     lacks_labels = options.classes and set(table.header) <= {*roles.values(), split_column}
     if options.need_labels and not lacks_labels:
-        columns.check_not_boxes(table, list(filter(None, names)))
+        if not options.multi_label:
+            columns.check_not_boxes(table, list(filter(None, names)))
         chosen = columns.find_label_columns(table, options, list(roles.values()))
-        labels = columns.read_labels(table, chosen, names)
+        labels = columns.read_labels(table, chosen)
         order = chosen if len(chosen) > 1 else table.get_class_names(chosen[0])
         is_ordered = table.is_ordered(chosen[0])
         roles["one-hot" if len(chosen) > 1 else "label"] = ", ".join(chosen)
@@ -117,16 +118,20 @@ def build_listing(table: Table, options: ReadOptions, table_split: str | None = 
                 weights[index],
             )
 
+    rows = disambiguate_names(Rows.collect(iterate_rows()))
     return Listing(
         "table",
         table.path,
-        disambiguate_names(Rows.collect(iterate_rows())),
+        rows,
         order,
         roles,
         table.header,
         is_ordered=is_ordered,
         has_images=has_images,
         tie_breakers=tie_breakers,
+        unknown_tags=columns.find_unknown_tags(table, order, rows.names)
+        if "one-hot" in roles
+        else {},
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from coteach.data.labels import parse_label_cell
 from coteach.data.listing import check_row_count
 from coteach.data.sources import filesystem
 from coteach.data.sources.filesystem import map_requests
@@ -33,11 +34,13 @@ class ParquetTable(Table):
         if not names or self.is_ordered(column):
             return codes
         by_code = {str(code): name for code, name in enumerate(names)} | {"-1": "", "": ""}
-        if unknown_codes := set(codes) - set(by_code):
+        lists = {cell: parse_label_cell(cell) for cell in set(codes)}
+        if unknown_codes := {code for cell in lists.values() for code in cell} - set(by_code):
             raise CoteachError(
                 f"column {quote_name(column)} holds {min(unknown_codes)}, which names no class"
             )
-        return [by_code[code] for code in codes]
+        labels = {c: format_cell([by_code[code] for code in cell]) for c, cell in lists.items()}
+        return [labels[cell] for cell in codes]
 
     def count_rows(self) -> int:
         return int(self.file.metadata.num_rows)
@@ -53,8 +56,10 @@ class ParquetTable(Table):
             return list(map(format_cell, values.to_pylist()))
         try:
             metadata = json.loads(self.file.schema_arrow.metadata[b"huggingface"])
-            return [str(name) for name in metadata["info"]["features"][column]["names"]]
-        except (TypeError, KeyError, ValueError):
+            feature = metadata["info"]["features"][column]
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            return [str(name) for name in feature["names"]]
+        except (TypeError, LookupError, ValueError, AttributeError):
             return []
 
     def holds_images(self, column: str) -> bool:

@@ -21,12 +21,14 @@ def write_boxes(
 ) -> None:
     path = listing.path
     tree = add_data_archives(path, walk_directory(path)) if path.is_dir() else None
-    files, log = boxes.read_files(path, listing.layout, options, tree), []
+    files, log = boxes.read_files(path, listing.layout, options, tree), list[list[str]]()
     labels: dict[DataPath, dict[int, str]] = defaultdict(dict)
     for file, index, name in boxes.name_boxes(files):
         if change := changes.get(name):
             original_label = file.boxes[index].label
-            log.append([name if change.label else "", name, original_label, *change])
+            log.append(
+                [name if change.label else "", name, original_label, change.label, change.source]
+            )
             if change.label != original_label:
                 labels[file.path][file.indices[index] if file.indices else index] = change.label
     contents = {file.path: file.rewrite(labels[file.path]) for file in files if file.path in labels}

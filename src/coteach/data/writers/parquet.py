@@ -9,16 +9,17 @@ import pyarrow.parquet as pq
 
 from coteach.data.labels import ClassMatcher
 from coteach.data.tables.base import OUTPUT_COLUMNS
-from coteach.data.writers.table_edits import Edit, LabelEncoder
+from coteach.data.writers.encoders import build_encoder
+from coteach.data.writers.table_edits import Edits
 from coteach.errors import CoteachError, quote_name
 
 BATCH_SIZE = 1024
 
 
 def write_parquet(
-    table: Any, label_columns: Sequence[str], edits: Sequence[Edit], out: Path
+    table: Any, label_columns: Sequence[str], edits: Sequence[Edits], out: Path
 ) -> None:
-    schema, edited = table.file.schema_arrow, {column for edit in edits if edit for column in edit}
+    schema, edited = table.file.schema_arrow, {c for row in edits for edit in row for c in edit}
     for column in OUTPUT_COLUMNS:
         if column in edited and column not in schema.names:
             schema = schema.append(pa.field(column, pa.string()))
@@ -27,8 +28,10 @@ def write_parquet(
     with pq.ParquetWriter(out, schema) as writer:
         for batch in table.file.iter_batches(BATCH_SIZE):
             batch_edits, start = edits[start : start + len(batch)], start + len(batch)
-            kept = batch.filter(pa.array([edit is not None for edit in batch_edits]))
-            kept_edits = [edit for edit in batch_edits if edit is not None]
+            kept = batch.take(
+                pa.array([n for n, row in enumerate(batch_edits) for _ in row], "int64")
+            )
+            kept_edits = [edit for row in batch_edits for edit in row]
             arrays = kept.columns + [pa.nulls(len(kept), pa.string())] * (
                 len(schema) - kept.num_columns
             )
@@ -44,21 +47,22 @@ def write_parquet(
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
 
-def _build_encoder(table: Any, column: str, is_one_hot: bool) -> Callable[[str], Any]:
-    values = table.file.read([column]).column(0).to_pylist()
-    encode_label = LabelEncoder(values, is_one_hot).encode_label
+def _build_encoder(table: Any, column: str, is_one_hot: bool) -> Callable[[Any], Any]:
+    encode = build_encoder(table.file.read([column]).column(0).to_pylist(), is_one_hot)
     if not (names := table.get_class_names(column)):
-        return encode_label
+        return encode
     find_class = ClassMatcher(names).find_class
 
-    def encode_class(label: str) -> Any:
+    def find_code(label: str) -> str:
         if not (name := find_class(label)):
             raise CoteachError(
                 f"column {quote_name(column)} has no number for the class {quote_name(label)}"
             )
-        return encode_label(name if table.is_ordered(column) else str(names.index(name)))
+        return name if table.is_ordered(column) else str(names.index(name))
 
-    return encode_class
+    return lambda cell: encode(
+        find_code(cell) if isinstance(cell, str) else [*map(find_code, cell)]
+    )
 
 
 def _replace_values(array: Any, replacements: dict[int, Any]) -> Any:

@@ -16,7 +16,8 @@ from coteach.data.tables.base import (
 from coteach.data.writers.changes import Changes
 from coteach.errors import CoteachError, quote_name
 
-type Edit = dict[str, str] | None  # a row's new cells by column, or None to drop the row
+# The new cells, by column, of each row that a row becomes: one, or none if it is dropped.
+type Edits = list[dict[str, Any]]
 
 
 def plan_edits(
@@ -25,18 +26,18 @@ def plan_edits(
     label_columns: Sequence[str],
     changes: Changes,
     renames: Mapping[str, str],
-) -> list[Edit]:
+) -> list[Edits]:
     """Return an edit for each row. Votes are changed only by `renames`."""
     rows = listing.rows
     usable = Counter((row.name, row.split) for row in rows if not row.problem)
     has_votes = RESOLVED_COLUMN in table.header or max(usable.values(), default=0) > 1
     renamed = {row.name for row in rows if row.label in renames}
     sources, votes = map(table.read_optional_cells, (SOURCE_COLUMN, VOTE_COLUMN))
-    edits: list[Edit] = []
+    edits: list[Edits] = []
     for row, source, vote in zip(rows, sources, votes, strict=True):
         change = changes.get(row.name)
         if change and not change.label:
-            edits.append(None)
+            edits.append([])
             continue
         edit = {SOURCE_COLUMN: change.source if change else source or "given"}
         if has_votes:
@@ -49,7 +50,7 @@ def plan_edits(
             edit |= _encode_label(change.label, label_columns)
             if row.annotator and source in ("", "given", "renamed") and change.source != "renamed":
                 edit[VOTE_COLUMN] = vote or renames.get(row.label, row.label)
-        edits.append(edit)
+        edits.append([edit])
     return edits
 
 

@@ -136,7 +136,8 @@ class _Planner:
         if sample.has_classes:
             progress.start_step("Estimating the noise")
             correction = correct_labels(features.values, sample.labels, sample.rows.get_group_ids())
-            log_first_estimate(correction.auditor)
+            if not self.listing.is_multi_label:
+                log_first_estimate(correction.auditor)
         share = self.settings.cascade_share or self._choose_share(name, correction)
         if share >= 1:
             return Cascade(name, share=1)

@@ -7,6 +7,7 @@ import numpy as np
 from coteach.data.dataset import DROPPED
 from coteach.data.labels import normalise_label
 from coteach.data.listing import Listing, Rows
+from coteach.data.tags import parse_tags
 from coteach.features.extraction import Features, extract_features
 from coteach.features.frozen import FrozenBackbone
 
@@ -30,7 +31,9 @@ class Sample(NamedTuple):
             row = rows[index]
             is_usable = row.digest and row.problem in ("", DROPPED)
             if row.split == "train" and (row.label or not has_labels) and is_usable:
-                name = normalise_label(row.label, listing.case_sensitive)
+                tags = parse_tags(row.label) if listing.is_multi_label else []
+                label = tags[row.digest[-1] % len(tags)] if tags else row.label  # one, at random
+                name = normalise_label(label, listing.case_sensitive)
                 chosen.setdefault(row.digest, (index, classes.setdefault(name, len(classes))))
                 if len(chosen) == MAX_SAMPLE_SIZE:
                     break

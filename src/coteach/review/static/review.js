@@ -19,6 +19,7 @@ import { mountOverview } from "./views/overview.js";
 import { mountQueue } from "./views/queue.js";
 import { mountRetraining } from "./views/retraining.js";
 import { mountStatus } from "./views/status.js";
+import { mountTags } from "./views/tags.js";
 import { mountZoom } from "./views/zoom.js";
 
 mountNotices();
@@ -28,6 +29,7 @@ runTask(async () => {
   // These views accept input, which needs the overview.
   mountHeader();
   mountStatus();
+  mountTags();
   mountQueue();
   mountGrid();
   mountOverview();

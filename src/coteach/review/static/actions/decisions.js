@@ -1,6 +1,6 @@
 // Decisions on images and classes. The caller has checked that the user has seen the images.
 
-/** @import { Choice, HistoryEntry, ImageItem, MarkChange } from "../state/types.js" */
+/** @import { Choice, HistoryEntry, ImageChoice, ImageItem, MarkChange } from "../state/types.js" */
 
 import { getCurrentItem, getTileChoice, isBrowsing, isBusy, isGrid, listTileItems } from "../state/selectors.js";
 import { state } from "../state/store.js";
@@ -15,11 +15,16 @@ import { runTask, setMessage } from "./tasks.js";
 /**
  * @param {ImageItem[]} items
  * @param {Chooser} choose
+ * @returns {ImageChoice[]}
  */
 const buildChoices = (items, choose) =>
-  items.flatMap((item) => {
+  items.flatMap(/** @returns {ImageChoice[]} */ (item) => {
     const choice = choose(item);
-    return choice ? [{ ...choice, image: item.image, version: item.version }] : [];
+    if (choice?.action !== "label" || !item.tags) return choice ? [{ ...choice, image: item.image, version: item.version, tag: item.tag }] : [];
+    return item.tags.map(({ name, version, is_present, is_proposed }) => {
+      const hasTag = choice.label === item.label ? is_present : is_proposed;
+      return { ...choice, label: hasTag ? name : `no ${name}`, image: item.image, version, tag: name };
+    });
   });
 
 /**
@@ -53,7 +58,7 @@ export function saveSet(members, choose) {
  */
 export function saveTiles(items) {
   const choices = buildChoices(items, getTileChoice);
-  const skipped = items.filter((item) => isBrowsing() || !getTileChoice(item)).map(({ row }) => row);
+  const skipped = items.filter((item) => isBrowsing() || !buildChoices([item], getTileChoice).length).map(({ row }) => row);
   const marks = listMarkRemovals(items);
   runTask(() => saveChoices(choices, items.filter(getTileChoice).map(({ row }) => row), { marks, skipped }));
 }
@@ -71,8 +76,8 @@ export function skipScreen() {
  * @param {HistoryEntry} entry
  * @param {Choice} choice
  */
-export const changeDecision = ({ image, version, renamed_class }, choice) =>
-  runTask(() => saveChange("decisions", { choices: [{ ...choice, image, version, renamed_class }] }, [{ choice }]));
+export const changeDecision = ({ image, version, renamed_class, tag }, choice) =>
+  runTask(() => saveChange("decisions", { choices: [{ ...choice, image, version, renamed_class, tag }] }, [{ choice }]));
 
 /**
  * Resolves to the server's reason for refusing it, or else to an empty string.

@@ -41,7 +41,7 @@ export async function saveChange(endpoint, body, description, effects = {}) {
  * @param {Effects} [effects]
  */
 export const saveChoices = (choices, savedRows = [], effects = {}) =>
-  saveChange("decisions", { choices }, [formatCount(choices.length, "image"), { savedRows }], effects);
+  saveChange("decisions", { choices }, [formatCount(new Set(choices.map(({ image }) => image)).size, "image"), { savedRows }], effects);
 
 /**
  * Saves the conflicting choices that the user confirms, and then reloads the view.

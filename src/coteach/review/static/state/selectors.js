@@ -29,15 +29,21 @@ export const listTileItems = () => listImageItems().slice(0, state.tileCount);
  */
 export function getTileChoice(item) {
   const mark = state.marks.get(item.row);
-  if (mark) return mark;
+  const isForAnotherTag = state.overview.tags && mark?.label && ![item.label, item.suggested].includes(mark.label);
+  if (mark && !isForAnotherTag) return mark;
   if (isBrowsing()) return null;
   if (item.is_expected_wrong && item.suggested) return createLabelChoice(item.suggested);
   return item.outlier ? null : getKeepingChoice(item);
 }
 
+export function listViews() {
+  const { is_sampling, tags } = state.overview;
+  return ["queue", "history", ...(is_sampling ? [] : ["overview", "find"]), ...(is_sampling || tags ? [] : ["classes"])];
+}
+
 export function listQueues() {
-  const { queues, is_sampling } = state.overview;
-  return [...queues, ...(is_sampling ? [] : ["all", "typical", "atypical"])];
+  const { queues, is_sampling, tags } = state.overview;
+  return [...queues, ...(is_sampling ? [] : ["all"]), ...(is_sampling || tags ? [] : ["typical", "atypical"])];
 }
 
 /**
@@ -50,7 +56,7 @@ export function normaliseLocation(location) {
   /** @param {string} name */
   const findClass = (name) => (is_sampling ? "" : (classes.find((c) => c === name || c === renames[name]) ?? ""));
   const queues = listQueues();
-  const views = is_sampling ? ["history"] : ["overview", "find", "history", "classes"];
+  const views = listViews();
   const isValidQueue = [...queues, ...(is_sampling ? [] : ["skipped", ...FOUND_QUEUES])].includes(location.queue);
   return {
     view: views.includes(location.view) ? location.view : "queue",

@@ -36,7 +36,7 @@
  */
 
 /**
- * @typedef {"overview" | "location" | "screen-requested" | "screen" | "marks" | "cursor-moved"
+ * @typedef {"overview" | "location" | "screen-requested" | "screen" | "marks" | "tags" | "cursor-moved"
  *   | "estimate" | "history" | "classes" | "work" | "find" | "map" | "search-note" | "conflicts" | "data-relocated" | "tasks" | "message" | "error"
  *   | "retraining" | "retraining-announced" | "retraining-unreachable" | "retraining-ended"} StateEvent
  */
@@ -54,6 +54,7 @@ export const state = {
     short_names: [],
     queues: [],
     is_sampling: false,
+    tags: null,
     spot_check_notice: null,
     retrain_obstacle: null,
   },

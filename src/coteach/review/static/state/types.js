@@ -2,7 +2,7 @@
 
 /**
  * @typedef {{action: "label" | "drop" | "", label: string}} Choice An empty action withdraws a decision.
- * @typedef {Choice & {image: string, version: string, renamed_class?: string}} ImageChoice
+ * @typedef {Choice & {image: string, version: string | null, renamed_class?: string, tag?: string}} ImageChoice
  * @typedef {{choice: ImageChoice, row: number | null, saved: Choice}} Conflict
  * @typedef {{step: number, saved_count: number, conflicts: Conflict[]}} SaveResult
  */
@@ -16,6 +16,7 @@
  * @property {[name: string, abbreviation: string][]} short_names
  * @property {string[]} queues
  * @property {boolean} is_sampling
+ * @property {string[] | null} tags Null if each image has one class.
  * @property {string | null} spot_check_notice
  * @property {string | null} retrain_obstacle
  */
@@ -42,7 +43,11 @@
  * @property {ImageItem[]} [twins]
  * @property {number[]} [label_examples]
  * @property {number[]} [suggested_examples]
+ * @property {string} [tag] The item stands for this one tag, whose two values are its labels.
+ * @property {TagEntry[]} [tags] Those that a decision on the item settles.
  */
+
+/** @typedef {{name: string, is_present: boolean, is_proposed: boolean, probability: number | null, version: string | null}} TagEntry */
 
 /** @typedef {{row: number, members: ImageItem[], size: number, suggested: string | null, can_differ: boolean}} SetItem */
 

@@ -11,7 +11,7 @@ import { askQuestion } from "./question.js";
 
 /** @param {Conflict} conflict */
 function renderConflict({ choice, row, saved }) {
-  const [savedRadio, ownRadio] = [true, false].map((checked) => createElement("input", { type: "radio", name: choice.image, checked }));
+  const [savedRadio, ownRadio] = [true, false].map((checked) => createElement("input", { type: "radio", name: `${choice.image} ${choice.tag}`, checked }));
   const labels = [
     createElement("label", {}, savedRadio, " Saved elsewhere: ", renderChoice(saved, renderName)),
     createElement("label", {}, ownRadio, " Yours: ", renderChoice(choice, renderName)),

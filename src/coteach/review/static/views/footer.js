@@ -17,6 +17,7 @@ import { decideCurrentItem, saveGrid } from "./deciding.js";
 import { watchImages } from "./exposure.js";
 import { renderChoice, renderShortName } from "./names.js";
 import { listClassOptions, pickLabelChoice, pickOption } from "./picker.js";
+import { addTag } from "./tags.js";
 
 /**
  * A leak is mended by keeping its copies in the last of the splits train, val and test. One that
@@ -47,9 +48,10 @@ async function markAll() {
   const createOption = (text, value) => ({ text, parts: [createElement("i", {}, text)], value });
   /** @type {(name: string) => Chooser} */
   const chooseClass = (name) => () => createLabelChoice(name);
-  const classes = listClassOptions().map((option) => ({ ...option, value: chooseClass(option.value) }));
+  const { tags } = state.overview;
+  const classes = tags ? [createOption("Accept their suggestions", (item) => createLabelChoice(item.suggested))] : listClassOptions().map((option) => ({ ...option, value: chooseClass(option.value) }));
   const options = [createOption("Keep their labels", getKeepingChoice), createOption("Drop them", () => DROP), ...classes];
-  const choose = await pickOption("Mark every tile", options, chooseClass);
+  const choose = await pickOption("Mark every tile", options, tags ? undefined : chooseClass);
   if (choose) markAllTiles(choose);
   watchImages(getElement("grid"));
 }
@@ -57,6 +59,7 @@ async function markAll() {
 async function decideOtherClass() {
   if (isBusy()) return;
   const item = getCurrentItem();
+  if (state.overview.tags && item && !isSet(item)) return addTag(item);
   const choice = await pickLabelChoice();
   if (choice && item === getCurrentItem()) decideCurrentItem(() => choice);
   if (isGrid()) watchImages(getElement("grid")); // An extra Enter in the picker must not save the screen.
@@ -116,8 +119,9 @@ function drawFooter() {
   }
   // A button that would repeat the green one is hidden, and its key still works.
   getButton("keep").hidden = is_sampling;
-  getButton("drop").hidden = leakingSplits.length > 0;
-  drawButton("other", item && !leakingSplits.length, is_sampling ? "No…" : "Other…");
+  getButton("drop").style.visibility = leakingSplits.length ? "hidden" : "";
+  if (state.overview.tags) drawButton("other", item && !isSet(item) && !isGrid(), "Add a tag…");
+  else drawButton("other", item && !leakingSplits.length, is_sampling ? "No…" : "Other…");
   drawButton("every", item && isGrid());
   getButton("every").hidden = !isGrid() || is_sampling;
   drawButton("skip", item && !state.overview.is_sampling);
@@ -129,6 +133,6 @@ function drawFooter() {
 }
 
 export function mountFooter() {
-  subscribe(["screen", "marks", "history", "classes", "work", "find"], drawFooter);
+  subscribe(["screen", "marks", "tags", "history", "classes", "work", "find"], drawFooter);
   for (const id of Object.keys(HANDLERS)) getButton(id).onclick = (event) => activateButton(id, event);
 }

@@ -3,7 +3,7 @@
 import { loadWork } from "../actions/loading.js";
 import { navigate, toggleMode } from "../actions/navigation.js";
 import { runTask } from "../actions/tasks.js";
-import { isBrowsing, isFoundQueue, isGrid, isSetQueue, listQueues } from "../state/selectors.js";
+import { isBrowsing, isFoundQueue, isGrid, isSetQueue, listQueues, listViews } from "../state/selectors.js";
 import { state, subscribe } from "../state/store.js";
 import { findElement, getButton, getElement, releaseFocus } from "../utils/dom.js";
 import { renderName, renderShortName } from "./names.js";
@@ -19,7 +19,7 @@ function drawHeader() {
   document.title = getElement("title").textContent = `${is_sampling ? "Spot check" : "Review"}: ${name}`;
   for (const tab of tabs) {
     tab.ariaCurrent = tab.dataset.view === view ? "page" : null;
-    tab.hidden = is_sampling && !["queue", "history"].includes(tab.dataset.view ?? "");
+    tab.hidden = !listViews().includes(tab.dataset.view ?? "");
   }
   const options = [...new Set([...listQueues(), queue])].map((key) => new Option(TITLES[key], key));
   if (menu.textContent !== options.map((option) => option.text).join("")) menu.replaceChildren(...options);

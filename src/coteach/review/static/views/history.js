@@ -19,7 +19,7 @@ const search = getInput("history-search");
 
 /** @param {HistoryEntry} entry */
 function renderEntry(entry) {
-  const { image, row, renamed_class } = entry;
+  const { image, row, renamed_class, tag } = entry;
   /**
    * A change reorders the list, so the second click of a double-click would hit another entry.
    * @type {(choice: Choice) => (event: MouseEvent) => void}
@@ -28,9 +28,10 @@ function renderEntry(entry) {
     if (!isRepeatedClick(event) && !isBusy()) changeDecision(entry, choice);
   };
   const changeLabel = () => pickLabelChoice().then((choice) => choice && changeDecision(entry, choice));
-  const buttons = renamed_class
+  const buttons = renamed_class || state.overview.tags
     ? []
     : [createButton("Change…", changeLabel), createButton("Drop", createHandler(DROP), { disabled: entry.action === "drop" })];
+  if (tag) buttons.push(createButton("Reverse", createHandler({ action: "label", label: entry.label === tag ? `no ${tag}` : tag })));
   buttons.push(createButton("Withdraw", createHandler(WITHDRAW)));
   const isKept = entry.action === "label" && entry.label === entry.given;
   const verdict = isKept ? [renderName(entry.given), ", kept"] : [renderName(entry.given), " → ", renderChoice(entry, renderName)];

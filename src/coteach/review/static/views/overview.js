@@ -7,7 +7,7 @@ import { createButton, createElement, getElement } from "../utils/dom.js";
 import { formatCount, formatNumber } from "../utils/text.js";
 import { renderName } from "./names.js";
 import { showSection } from "./sections.js";
-import { openWork, renderNextStep, TITLES } from "./work.js";
+import { getWorkTitle, openWork, renderNextStep } from "./work.js";
 
 /** @type {Record<string, string>} */
 const DESCRIPTIONS = {
@@ -29,7 +29,7 @@ function renderCard(card) {
   const counts = total ? `${formatNumber(open)} open · ${formatNumber(total - open)} done` : "None";
   const unusedCount = kind === "skipped" ? state.work.unused_count : 0;
   const note = unusedCount ? ` The run left out ${formatCount(unusedCount, "file")}; skipped.csv says why.` : "";
-  const parts = [createElement("b", {}, TITLES[kind]), createElement("span", {}, counts), createElement("small", {}, DESCRIPTIONS[kind] + note)];
+  const parts = [createElement("b", {}, getWorkTitle(kind)), createElement("span", {}, counts), createElement("small", {}, DESCRIPTIONS[kind] + note)];
   const node = open ? createButton("", () => openWork(card)) : createElement("div");
   node.append(...parts);
   return createElement("li", { id: `work-${kind}` }, node);

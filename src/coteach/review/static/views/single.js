@@ -11,6 +11,7 @@ import { watchImages } from "./exposure.js";
 import { createZoomableImage } from "./images.js";
 import { renderFileName, renderName } from "./names.js";
 import { renderMember } from "./set.js";
+import { renderTags } from "./tags.js";
 
 const MAX_TWIN_COUNT = 3;
 const preloadedUrls = new Set();
@@ -31,7 +32,7 @@ function renderExamples(title, className, label, rows = []) {
 function renderNotes(item) {
   const notes = [
     typeof item.p_wrong === "number" && `${Math.round(100 * item.p_wrong)}% likely that the label is wrong.`,
-    item.suggested && typeof item.confidence === "number" && `${Math.round(100 * item.confidence)}% likely that the suggestion is right.`,
+    item.suggested && !item.tags && typeof item.confidence === "number" && `${Math.round(100 * item.confidence)}% likely that the suggestion is right.`,
     item.outlier && "It looks like no class at all.",
     item.votes && `Votes: ${item.votes}.`,
     item.earlier_decision && `Its file has changed since this decision: ${item.earlier_decision}.`,
@@ -54,8 +55,8 @@ export function drawSingle() {
   if (item.twins?.length) subject.append(createElement("div", { id: "twins" }, ...item.twins.slice(0, MAX_TWIN_COUNT).map((twin) => renderMember(twin, "small"))));
   const label = item.is_dropped ? "dropped" : item.label;
   /** @type {HTMLElement[]} */
-  const parts = [renderExamples("Labelled as, with typical examples", item.suggested ? "given" : "", label, item.label_examples)];
-  if (item.suggested) parts.push(renderExamples("Suggested, with typical examples", "suggested", item.suggested, item.suggested_examples));
+  const parts = [item.tags ? renderTags(item) : renderExamples("Labelled as, with typical examples", item.suggested ? "given" : "", label, item.label_examples)];
+  if (item.suggested && !item.tags) parts.push(renderExamples("Suggested, with typical examples", "suggested", item.suggested, item.suggested_examples));
   parts.push(renderNotes(item));
   if (!state.overview.is_sampling) parts.push(createButton("Find similar images", () => openMatches("similar", String(item.row)), { id: "similar" }));
   evidence.replaceChildren(...parts);

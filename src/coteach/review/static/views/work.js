@@ -30,6 +30,9 @@ export const TITLES = {
   "spot-check": "Spot check",
 };
 
+/** @param {string} kind */
+export const getWorkTitle = (kind) => (state.overview.tags && kind === "pairs" ? "One tag at a time" : TITLES[kind]);
+
 /** @param {[label: string, suggested: string, open: number]} pair */
 const openPair = ([label, suggested]) => openQueue("suspects", { label, suggested, mode: "grid" });
 
@@ -52,7 +55,7 @@ export function renderNextStep() {
   // What is open in a queue that has just ended has been skipped.
   const ended = isInQueue && !label && !suggested ? [queue, queue === "suspects" && "pairs"] : [];
   const card = state.work.cards.find(({ kind, open }) => open && !ended.includes(kind));
-  if (card) return [createButton(`Next: ${TITLES[card.kind]} (${formatNumber(card.open)})`, () => openWork(card), { className: "primary" })];
+  if (card) return [createButton(`Next: ${getWorkTitle(card.kind)} (${formatNumber(card.open)})`, () => openWork(card), { className: "primary" })];
   const command = createElement("p", {}, "To write the cleaned data: ", createElement("code", {}, state.work.relabel_command));
   return [...(state.overview.retrain_obstacle ? [] : [createButton("Retrain on the decisions", startRetraining, { className: "primary" })]), command];
 }

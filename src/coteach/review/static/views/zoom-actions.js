@@ -24,7 +24,7 @@ function drawItem() {
   getElement("zoom-name").replaceChildren(item ? renderFileName(item.image) : "");
   getElement("zoom-label").replaceChildren(!item ? "" : item.is_dropped ? "dropped" : renderShortName(item.label));
   findElement("#zoom-accept span", HTMLElement).replaceChildren("Accept ", item?.suggested ? renderShortName(item.suggested) : "");
-  const enabled = { accept: item?.suggested, keep: item && getKeepingChoice(item), other: true, drop: true, similar: !is_sampling };
+  const enabled = { accept: item?.suggested, keep: item && getKeepingChoice(item), other: !state.overview.tags, drop: true, similar: !is_sampling };
   for (const [name, isEnabled] of Object.entries(enabled)) getButton(`zoom-${name}`).disabled = !(canDecide && isEnabled);
 }
 
