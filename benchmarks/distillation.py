@@ -35,6 +35,8 @@ from coteach.training.modes import FineTuneMode
 from coteach.training.store import Store
 
 NESTED = {"channels": 256}
+# With batch norm frozen, a student diverges at the default of half the first stage's rate.
+STAGES = NESTED | {"stage2_learning_rate": 3e-5}
 
 
 class Plain(Distillation):
@@ -79,10 +81,10 @@ ARMS: dict[str, tuple[str, type, dict[str, object]]] = {
     "flip": ("posterior", Distillation, {"flip": True}),
     "larger": ("posterior", Distillation, {"backbone": "mobilenetv3_large_100.ra_in1k"}),
     "nested": ("posterior", NestedStudent, NESTED),
-    "both-stages": ("posterior", use_students_schedule(Auto), NESTED),
+    "both-stages": ("posterior", use_students_schedule(Auto), STAGES),
     "given": ("given", Plain, {}),
     "given-nested": ("given", use_students_schedule(Nested), NESTED),
-    "given-both-stages": ("given", use_students_schedule(NestedCoteaching), NESTED),
+    "given-both-stages": ("given", use_students_schedule(NestedCoteaching), STAGES),
     "half": ("half", Distillation, {}),  # without half of the images
 }
 

@@ -133,7 +133,7 @@ def enlarge_run(run: coteach.Run, row_count: int) -> Session:
 def time_key_presses(page: Page, session: Session) -> list[object]:
     start_time = time.perf_counter()
     with start_review(session.directory) as (_, address):
-        page.goto(address)
+        page.goto(f"{address}#view=queue")
         page.wait_for_selector("main[data-exposure]", timeout=120_000)
         first_screen = time.perf_counter() - start_time
         page.evaluate(RECORD_LATENCIES)
@@ -180,7 +180,7 @@ def measure_retraining(work_directory: Path) -> None:
                 [*command, "--out", work_directory / f"command-{repeat}"]
             ).seconds
             page.goto("about:blank")
-            page.goto(address)
+            page.goto(f"{address}#view=queue")
             page.wait_for_selector(READY)
             with Stopwatch() as watch:
                 page.click("#retrain")
@@ -231,7 +231,7 @@ def measure_tabs(work_directory: Path) -> None:
         pages, conflict_count, mismatch_count = [browser.new_page(), browser.new_page()], 0, 0
         for page in pages:
             page.on("response", lambda response: responses.append(response))
-            page.goto(address)
+            page.goto(f"{address}#view=queue")
         for _action in range(200):
             page = random.choice(pages)
             page.wait_for_selector(READY)

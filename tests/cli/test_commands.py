@@ -34,9 +34,7 @@ def quick(tiny):
 def test_cli_end_to_end(photos, planted, clean_photos, tiny, finished_run, tmp_path, monkeypatch):
     data = shutil.copytree(photos, tmp_path / "photos")
     trained = run_cli("train", "photos", *format_flags(tiny), cwd=tmp_path)
-    assert (
-        "coteach review runs/photos" in trained.stdout and "kept out of training" in trained.stdout
-    )
+    assert "coteach review runs/photos" in trained.stdout and "has not seen them" in trained.stdout
     assert sorted(data.rglob("*")) == sorted(
         data / p.relative_to(photos) for p in photos.rglob("*")
     )

@@ -171,9 +171,10 @@ def test_a_spot_check_keeps_its_sample_after_retraining(data, tiny):
     decide(run, true | dict.fromkeys(names[:2], "drop"), 20)
     wrong_count = 2 + sum(not name.startswith(true[name]) for name in names[2:])
     retrained = coteach.audit(data, **tiny)
-    for check in (run.spot_check(), retrained.spot_check()):
+    for scored in (run, retrained):
+        check, predicted = scored.spot_check(), scored.to_frame().set_index("image")["predicted"]
         assert (check.images, check.noise_rate.estimate) == (20, wrong_count / 20)
-        assert check.accuracy.estimate == 0.9
+        assert check.accuracy.estimate == sum(predicted[n] == true[n] for n in names[2:]) / 20
     session = open_session(retrained, 20)
     assert len(session.sample.find_pending(session.sample_rows)) == 0
 

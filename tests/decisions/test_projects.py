@@ -91,7 +91,7 @@ def test_a_moved_project_finds_its_data_and_its_decisions(root, monkeypatch):
     assert run.relabel("moved/clean.csv")["reviewed"] == 2
     assert [path.parent.name for path in root.rglob(LOG_NAME)] == ["moved"]
     shutil.rmtree("moved/images")
-    with pytest.raises(coteach.CoteachError, match="none of the 8 suspects' images can be read"):
+    with pytest.raises(coteach.CoteachError, match="none of the 8 images can be read"):
         run.export_tasks("none.json")
 
 
@@ -228,7 +228,7 @@ def test_a_changed_image_is_named_and_its_near_duplicate_is_offered_again(data, 
     run = audit(data)
     assert "2 whose image has changed ('green/0-0.jpg', 'green/0-5.png')" in run.summary()
     session = open_session(run)
-    assert screens.build_overview(session)["queues"]["changed"] == 1
+    assert screens.build_screen(session, Query("changed"))["total"] == 1
     (item,) = screens.build_screen(session, Query("changed", limit=5))["items"]
     assert (item["image"], item["suggested"]) == ("green/0-0.jpg", "red")
     decide(run, {"green/0-0.jpg": "red"})
@@ -255,7 +255,11 @@ def test_a_spot_check_follows_renames_and_moves_and_stays_unfinished(data, audit
     for old, new in (("red", "scarlet"), ("green", "red"), ("blue", "green")):
         (data / old).rename(data / new)
     renamed = audit(data.rename("moved"))
-    assert renamed.spot_check() == run.spot_check() and run.spot_check().noise_rate.estimate > 0
+    before, after = run.spot_check(), renamed.spot_check()
+    assert (after.images, after.noise_rate) == (15, before.noise_rate)
+    assert (
+        before.noise_rate.estimate > 0 and after.accuracy.estimate >= before.accuracy.estimate > 0.9
+    )
     assert [Path(name).name for name in list_sample(renamed)] == [Path(n).name for n in sample]
     assert "stopped after 15 of 20 images" in (renamed.directory / "report.html").read_text()
 

@@ -278,7 +278,7 @@ def test_the_button_layout_is_the_same_in_every_queue(review_run, server, open_p
         wait_until_idle(page)
         assert page.is_enabled("#accept") == has_suggestion
         layouts.append([measure_buttons(*viewport) for viewport in VIEWPORTS])
-    assert layouts[0] == layouts[1] == layouts[2] and len(layouts[0][0]) == 8
+    assert layouts[0] == layouts[1] == layouts[2] and len(layouts[0][0]) == 9
 
 
 def test_a_spot_check_shows_the_label_in_force_and_can_be_resumed(

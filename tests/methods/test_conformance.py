@@ -100,7 +100,8 @@ def test_a_run_resumes_and_its_graph_agrees_with_its_module(
     """The graph depends on the method only through its regulariser and its network count."""
     settings = tiny | {"audit": False}
     if mode == "finetune":
-        settings = finetune | MICRO_CNN | {f"audit_{name}": value for name, value in tiny.items()}
+        settings = finetune | (tiny | {"pretrained": True} if method == "auto" else MICRO_CNN)
+        settings |= {f"audit_{name}": value for name, value in tiny.items()}
     settings |= {"method": method, "epochs": 2 if method == "auto" else 5}
     train = functools.partial(coteach.train, few_photos, **settings)
     run = coteach.load(train(tmp_path / "uninterrupted").directory)

@@ -73,6 +73,7 @@ def set_body_faults(hub, name, faults):
 
 def test_every_built_in_backbone_is_pinned():
     names = {name for name, *_ in (*settings.QUALITIES.values(), *BUDGETS.values())}
+    names.add(settings.MOBILENETV4_SMALL)
     for recipe in (files("coteach.config") / "recipes").iterdir():
         names.add(tomllib.loads(recipe.read_text())["backbone"])
     assert names - PAPER_BACKBONES.keys() == weights.PINS.keys() - {"pinned", "tower"}

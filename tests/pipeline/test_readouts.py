@@ -70,7 +70,8 @@ def test_a_run_chooses_exports_and_keeps_its_readouts(tmp_path, tiny):
     run = coteach.train(tmp_path / "data", tmp_path / "run", **settings)
     plain = coteach.train(tmp_path / "data", tmp_path / "plain", readouts="output", **settings)
     accuracy = run.record.metrics.test_accuracy
-    assert accuracy > plain.record.metrics.test_accuracy + 0.1 and ":centre" in run.summary()
+    assert accuracy > plain.record.metrics.test_accuracy + 0.1
+    assert ":centre" in (run.directory / "report.html").read_text()
     assert run.evaluate(tmp_path / "data")["accuracy"] == accuracy
 
     predictions = run.predict(tmp_path / "data/test/0")

@@ -34,6 +34,7 @@ CUT_STEP = CUT_DISTANCES[1] / CUT_DISTANCES[0]
 MUTUAL_NEIGHBOUR_COUNT, MAX_LOOSE_SET_SIZE = 3, 5
 MIN_SCENE_EVIDENCE = 20  # rows
 STRICT_AGREEMENT = 0.97
+MAX_SCORED_CELLS = 2 * 10**8  # rows × labels; sets of tags can be nearly as many as the rows
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,11 @@ class CopyGraph:
         labelled = np.flatnonzero(labels >= 0)
         rows, counts = take_sample(labelled), np.bincount(labels[labelled], minlength=1)
         means = sum_by_label(self.features, labels, len(counts)) / counts.clip(1)[:, None]
-        predicted = (self.features[rows] @ means.T - (means**2).sum(1) / 2).argmax(1)
+        rows = rows[:: 1 + len(rows) * len(counts) // MAX_SCORED_CELLS]
+        offsets, blocks = (means**2).sum(1) / 2, list_blocks(len(rows)) or [slice(0)]
+        predicted = np.concatenate(
+            [(self.features[rows[b]] @ means.T - offsets).argmax(1) for b in blocks]
+        )
         is_misclassified: np.ndarray = predicted != labels[rows]
         return rows[is_misclassified]
 

@@ -25,6 +25,7 @@ from coteach.models import hub_cache
 if TYPE_CHECKING:
     from coteach.models.checkpoints import RemoteTensor
 
+WEIGHTS_SUFFIXES = {".safetensors", ".pt", ".pth", ".bin"}
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 SAFETENSORS_FILENAME = "model.safetensors"
 OPEN_CLIP_FILENAME = "open_clip_model.safetensors"
@@ -94,7 +95,7 @@ def describe_source(name: str) -> str:
         return "trained from scratch"
     elif name.startswith(HUB_PREFIXES):
         location = f"https://huggingface.co/{name.partition(':')[2].partition('@')[0]}"
-    elif is_timm_model(name):
+    elif Path(name).suffix not in WEIGHTS_SUFFIXES and is_timm_model(name):
         import timm
 
         config: Any = timm.get_pretrained_cfg(name)
@@ -133,7 +134,7 @@ def check_timm_name(name: str) -> None:
 
     if is_timm_model(name):
         return
-    if Path(name).suffix in {".safetensors", ".pt", ".pth", ".bin"}:
+    if Path(name).suffix in WEIGHTS_SUFFIXES:
         raise CoteachError(f"the weights file {name} does not exist")
     raise build_unknown_name_error("backbone", name, [*PAPER_BACKBONES, *timm.list_pretrained()])
 
