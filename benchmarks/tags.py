@@ -165,7 +165,9 @@ def predict_with_heads(
 
     train, test = np.split(features, [len(given)])
     mode = FrozenMode((scaling := fit_scaling(train)).view_scaled(train), scaling)
-    labels = TagLabels(given, np.zeros(given.shape, bool), auditor.groups_, auditor.posterior_)
+    labels = TagLabels(
+        given, np.zeros(given.shape, bool), auditor.groups_, auditor.posterior_, auditor=auditor
+    )
     with torch.no_grad():
         return (
             labels.fit_networks(mode, Settings(), Store())

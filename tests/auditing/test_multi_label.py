@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from coteach import CoteachError, MultiLabelAuditor
+from coteach.auditing.index import FeatureIndex
 
 
 def make_tags(seed, count=1200, spread=1.6):
@@ -64,3 +66,14 @@ def test_a_saved_auditor_scores_new_rows(tmp_path):
 def test_bad_tags_are_refused(tags):
     with pytest.raises(CoteachError):
         MultiLabelAuditor().fit(np.eye(3), tags)
+
+
+def test_the_linear_model_gives_the_probabilities_of_an_untagged_image():
+    features, _, given = make_tags(0)
+    index = FeatureIndex.build(features.astype("f"))
+    names = np.random.default_rng(0).standard_normal((6, 64))
+    auditor = MultiLabelAuditor().fit(index, given, tag_embeddings=names)
+    expected = auditor.score_samples(features[:20], np.full((20, 6), -1)).probabilities
+    assert expit(auditor.build_linear_model().apply(index.scaled[:20])) == pytest.approx(
+        expected, abs=0.01
+    )

@@ -127,3 +127,9 @@ def test_the_classes_of_boxes_are_tags(tmp_path):
     boxes, tags = (coteach.inspect(tmp_path, multi_label=value) for value in (None, True))
     assert list(tags["classes"]) == list(boxes["classes"])
     assert tags["used"] == len(list(tmp_path.rglob("*.xml"))) < boxes["used"]
+
+
+def test_a_column_named_tags_is_found_beside_others(root):
+    rows = [(name, "a note", ";".join(tags)) for name, tags in SETS.items()]
+    path = write_table(root / "t.csv", rows, ("image", "note", "tags"))
+    assert get_labels(read_listing(path, ReadOptions())) == EXPECTED

@@ -13,7 +13,6 @@ from coteach.auditing.embedding import UNIT
 from coteach.auditing.isolation import select_evenly
 
 MAX_CANDIDATE_COUNT, MAX_LABELLED_COUNT, MAX_SELECTED_COUNT = 4000, 10_000, 1000
-KERNEL_POWER = 4  # of the cosine similarity
 
 
 def compute_priorities(
@@ -42,7 +41,7 @@ def compute_priorities(
 
 
 def _compute_kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray((first @ second.T).clip(0, 1) ** KERNEL_POWER)
+    return np.asarray((first @ second.T).clip(0, 1))
 
 
 def _select_greedily(vectors: np.ndarray, weights: np.ndarray, coverage: np.ndarray) -> list[int]:

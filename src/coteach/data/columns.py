@@ -130,7 +130,7 @@ def find_label_columns(table: Table, options: ReadOptions, taken: list[str]) -> 
         or all(sum(row) == 1 for row in marks)
     ):
         return one_hot
-    return [_require_one(table, named or others, "label")]
+    return [_require_one(table, named or table.find_columns(["tags"]) or others, "label")]
 
 
 def has_columns(table: Table, roles: dict[str, str]) -> bool:

@@ -141,7 +141,7 @@ class Ensemble(nn.Module):
         self.scaler = scaler or nn.Identity()
         self.networks = nn.ModuleList(networks)
         self.k_star = networks[0].k_star
-        self.prior: nn.Linear | None = None  # from the class names
+        self.prior: nn.Linear | None = None  # from the class names, or the audit of tags
         self.activation: nn.Module = nn.Sigmoid() if has_tags else nn.Softmax(1)
 
     def forward(self, inputs: Tensor) -> Tensor:

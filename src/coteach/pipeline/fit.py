@@ -168,7 +168,14 @@ def _collect_labels(analysis: Analysis, settings: Settings) -> Labels:
 def _collect_tags(analysis: TagAnalysis) -> TagLabels:
     auditor, dataset = analysis.tag_auditor, analysis.dataset
     given, is_trusted = encode_tags(dataset, "train")
-    return TagLabels(given, is_trusted, auditor.groups_, auditor.posterior_, dataset.train.weights)
+    return TagLabels(
+        given,
+        is_trusted,
+        auditor.groups_,
+        auditor.posterior_,
+        dataset.train.weights,
+        auditor=auditor,
+    )
 
 
 def _fit_heads(

@@ -72,7 +72,9 @@ def _format_tag_audit(audit: AuditSummary) -> list[str]:
     for kind in ("missing", "spurious"):
         counts = sorted(((getattr(tag, kind), tag.name) for tag in audit.tags), reverse=True)
         if total := round(sum(count for count, _ in counts)):
-            names = format_names([name for _, name in counts[:SUMMARY_FAULT_COUNT]])
+            names = format_names(
+                [n for c, n in counts[:SUMMARY_FAULT_COUNT] if c >= counts[0][0] / 4]
+            )
             lines.append(f"About {format_count(total, f'{kind} tag')}, most often {names}.")
     if is_audit_weak(audit):
         lines.append(
@@ -332,7 +334,9 @@ def format_features(record: Record, is_detailed: bool) -> list[str]:
         parts.append(
             f"{BACKBONE_TITLES.get(large, large)} on {'every image' if share == 1 else images}"
         )
-    if record.class_name_share or (record.model and record.model.has_prior):
+    if record.class_name_share or (
+        record.model and record.model.has_prior and not record.is_multi_label
+    ):
         parts.append("the meaning of the class names")
     return [f"Built on pretrained networks: {'; '.join(parts)}."]
 

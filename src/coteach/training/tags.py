@@ -10,22 +10,25 @@ from msgspec import structs
 
 from coteach import distributed
 from coteach.auditing.folds import select_holdout
+from coteach.auditing.tags.auditor import MultiLabelAuditor
 from coteach.config.plan import make_plan
 from coteach.config.settings import Settings
 from coteach.config.spec import ModelSpec
 from coteach.methods.base import Task
 from coteach.methods.tags import get_tag_method
 from coteach.models.hardware import preserve_random_state
-from coteach.models.network import Ensemble
+from coteach.models.network import Ensemble, build_linear
 from coteach.training.fit import MAX_AUDIT_VALIDATION_ROWS, FitResult, TeacherTargets
 from coteach.training.held_out import assess_held_out
 from coteach.training.learner import NetworkLearner
 from coteach.training.loop import Loop
 from coteach.training.modes import TrainingMode
 from coteach.training.store import Store
+from coteach.training.temperature import scale_logits
 from coteach.training.validation import Validation, validate_networks
 
 THRESHOLDS = np.linspace(0.05, 0.95, 19)
+LINEAR_SHARE = 0.75  # of the logits. On weak features the heads alone fit the tags' noise.
 PRIOR_COUNT = 20  # With this many held-out images of a tag, its threshold is half its own.
 
 
@@ -39,6 +42,7 @@ class TagLabels:
     posterior: np.ndarray
     sample_weights: np.ndarray | None = None
     teacher: TeacherTargets | None = None
+    auditor: MultiLabelAuditor | None = None  # whose linear model joins the heads of `auto`
 
     def get_posterior(self) -> np.ndarray:
         return self.teacher.posterior if self.teacher else self.posterior
@@ -113,10 +117,16 @@ class TagLabels:
         networks = [copy.deepcopy(learner.network.cpu()) for learner in loop.learners]
         for network in networks:
             network.truncate_outputs(tag_count)
+        model = Ensemble(networks, mode.create_scaler(), has_tags=True).eval()
+        if self.auditor and settings.method == "auto" and not settings.finetune:
+            _add_linear_model(model, self.auditor)
+            linear_logits = torch.from_numpy(self.auditor.scores_.probabilities[scored]).logit(1e-6)
+            logits = logits.lerp(linear_logits.to(logits), LINEAR_SHARE)
+            spec = structs.replace(spec, has_prior=True)
         probabilities, inputs = logits.sigmoid().numpy(), np.r_[training, held_out]
         failures = distributed.gather_objects(feed.unreadable)
         return FitResult(
-            Ensemble(networks, mode.create_scaler(), has_tags=True).eval(),
+            model,
             structs.replace(spec, thresholds=choose_thresholds(probabilities, posterior[scored])),
             plan,
             score,
@@ -135,6 +145,12 @@ class TagLabels:
         held_out = rows[select_holdout(rarest[rows], self.groups[rows], share, settings.seed)]
         rows = np.arange(len(is_given)) if self.teacher else rows
         return rows[~np.isin(self.groups[rows], self.groups[held_out])], held_out
+
+
+def _add_linear_model(model: Ensemble, auditor: MultiLabelAuditor) -> None:
+    scale_logits(model, 1 - LINEAR_SHARE)
+    linear = auditor.build_linear_model()
+    model.prior = build_linear(LINEAR_SHARE * linear.weights, LINEAR_SHARE * linear.intercept)
 
 
 def choose_thresholds(probabilities: np.ndarray, posterior: np.ndarray) -> tuple[float, ...]:

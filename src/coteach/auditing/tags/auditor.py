@@ -19,6 +19,7 @@ from coteach.auditing.outlier_fitting import fit_outlier_model
 from coteach.auditing.outliers import OutlierModel
 from coteach.auditing.scaling import Scaling
 from coteach.auditing.tags.fitting import TagEstimate, TagModel, fit_tag_model
+from coteach.auditing.tags.sources import Linear
 from coteach.errors import CoteachError
 from coteach.files import expand_path
 
@@ -163,6 +164,10 @@ class MultiLabelAuditor:
     def get_outlier_model(self) -> OutlierModel | None:
         """Return the model of scaled features' outlier scores; None under 20 fitted rows."""
         return self._get_state().outliers
+
+    def build_linear_model(self) -> Linear:
+        """Return each tag's logit as a function of the scaled features alone."""
+        return self._get_state().model.build_linear_model()
 
     def save(self, path: str | Path) -> None:
         """Write what `score_samples` needs as one `.npz` file, with no pickle."""

@@ -51,6 +51,17 @@ class TagModel:
         logits = self.noise.compute_logits(sources)
         return TagEstimate(expit(logits), self.noise.compute_posterior(logits, given))
 
+    def build_linear_model(self) -> Linear:
+        """Return the logits of an image of which no tag is given."""
+        source_weights, ridge = self.noise.weights, self.ridge
+        slopes = source_weights[0] * self.combiner.slopes
+        weights = ridge.weights * slopes
+        intercept = (ridge.intercept - self.combiner.midpoints) * slopes + self.noise.intercept
+        if self.names:
+            weights += self.names.weights * source_weights[2]
+            intercept += self.names.intercept * source_weights[2]
+        return Linear(weights.astype(np.float32), intercept.astype(np.float32))
+
 
 def fit_tag_model(
     index: FeatureIndex,
