@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -126,7 +127,8 @@ def test_a_run_after_a_background_conversion_converts_nothing_and_prints_only_pr
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stderr
     assert "onnxscript" not in stderr and "timm" not in stderr
-    lines = [line for line in stderr.splitlines() if not line.startswith("import time:")]
+    # A background import can write between a message and its newline.
+    lines = re.sub("import time:.*\n", "", stderr).splitlines()
     assert [line.partition(":")[0] for line in lines] == [
         "Reading 120 images in 3 classes.",
         "Looking for wrong labels.",
